@@ -1,5 +1,6 @@
 """Backwards on several threads."""
 
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,6 +37,20 @@ def concurrently(*jobs):
 def await_event(event):
     if not event.wait(60):
         raise AssertionError("the other thread did not get there")
+
+
+@contextlib.contextmanager
+def backward_in_progress():
+    """For the length of the block, another thread is in a hook of an eager backward."""
+    inside, finished = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(backward, lambda: inside.set() or await_event(finished))
+        try:
+            await_event(inside)
+            yield
+        finally:
+            finished.set()
+        other.result()
 
 
 def loss_that_pauses_the_walk(pause):

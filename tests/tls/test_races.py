@@ -1,12 +1,14 @@
 """Each race is forced with events, in a process of its own that is killed if it hangs."""
 
 import contextlib
+import functools
 import itertools
 import threading
 from threading import Event
 
 import pytest
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compiled_autograd_tls as tls
@@ -82,6 +84,94 @@ def test_an_eager_grad_that_is_blocked_in_its_root_does_not_hold_up_a_compiled_o
 
     while_another_thread_is_in(blocked, lambda: enabled(spy, backward))
     assert spy.threads
+
+
+def roots_with_a_hook(hook):
+    """Each root has `hook` among the first that its backward runs. The first three do not hide it from us."""
+    x = torch.ones(2, requires_grad=True)
+    before, after, of_node, edge, (sibling, second), leaf = x.sin(), x.sin(), x.sin(), x.sin(), x.chunk(2), x.detach()
+    after.backward(torch.ones(2), retain_graph=True)
+    for tensor in (before, after, edge, sibling):
+        tensor.register_hook(hook)
+    of_node.grad_fn.register_prehook(hook)
+    leaf.requires_grad_().register_post_accumulate_grad_hook(hook)
+    return [(root, torch.ones(2)) for root in (before, after, of_node, get_gradient_edge(edge), leaf)] + [
+        (second, torch.ones(1))
+    ]
+
+
+@pytest.mark.parametrize("observed", [False, True])
+@isolated
+def test_a_backward_that_is_blocked_in_any_kind_of_root_does_not_hold_up_a_compiled_one(observed):
+    tls.install()
+    tls.set_timeout(30)
+    spy, waits = Spy(), []
+    roots = roots_with_a_hook(lambda _: waits.pop()())[: 3 if observed else None]
+    tls.uninstall()  # a root that was hooked under an earlier install must still give the signal
+    tls.install()
+
+    def blocked(root, seed, wait):
+        waits.append(wait)
+        with torch.autograd.set_multithreading_enabled(not observed):
+            torch.autograd.backward([root], [seed])
+
+    for root, seed in roots:
+        while_another_thread_is_in(functools.partial(blocked, root, seed), lambda: enabled(spy, backward))
+    assert len(spy.threads) == len(roots)
+
+
+@isolated
+def test_a_hook_on_any_kind_of_root_can_start_a_compiled_backward():
+    tls.install()
+    tls.set_timeout(30)
+    threading.active_count = lambda: 1
+    spy = Spy()
+    roots = roots_with_a_hook(lambda _: torch.enable_grad()(enabled)(spy, backward))
+    for root, seed in roots:
+        torch.autograd.backward([root], [seed])
+    assert len(spy.threads) == len(roots)
+
+
+@isolated
+def test_a_node_that_a_backward_may_be_running_gains_no_hook():
+    tls.install()
+    x = torch.ones(2, requires_grad=True)
+    middle, jobs, grads = x * 2, [], []
+    middle.register_hook(lambda _: jobs.pop()() if jobs else None)
+
+    def through_middle(job):
+        jobs.append(job)
+        torch.autograd.grad(middle.sum(), x, retain_graph=True)
+
+    def from_middle():
+        grads.extend(torch.autograd.grad(middle, x, torch.ones(2), retain_graph=True)[0].tolist())
+
+    through_middle(from_middle)
+    while_another_thread_is_in(through_middle, from_middle)
+    assert grads == [2] * 4 and not middle.grad_fn.metadata
+
+
+@isolated
+def test_a_backward_through_the_same_root_does_not_give_the_signal_for_another():
+    tls.install()
+    x = torch.ones(2, requires_grad=True)
+    root = x * 2
+
+    def held_in_cast(wait):
+        class Hold(TorchDispatchMode):
+            def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+                if op is torch.ops.aten._to_copy.default:
+                    wait()
+                return op(*args, **kwargs)
+
+        with Hold():
+            root.backward(torch.ones(2, dtype=torch.double), retain_graph=True)
+
+    def overtake():
+        root.backward(torch.ones(2), retain_graph=True)
+        return len(_window.approaching)
+
+    assert while_another_thread_is_in(held_in_cast, overtake) == 1
 
 
 @isolated

@@ -1,7 +1,7 @@
 """A compiled backward, in two steps.
 
 torch walks the autograd graph, under its mutex, and hands over the traced graph and its
-arguments. That then runs inside a one-node eager backward: outside the mutex, so that
+arguments. That then runs in the carrier's eager backward: outside the mutex, so that
 compiled backwards overlap, and inside a real graph task, so that queued callbacks fire.
 """
 
@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from . import _thread, _torch, _window
-from ._eager import Eager
+from . import _task, _thread, _torch, _window
+from ._carrier import Carrier
+from ._eager import notice_nesting
 from ._graphs import TracedGraph
 
 
@@ -22,7 +23,6 @@ class _Handed(threading.local):
     """For the callbacks that torch makes without arguments of ours."""
 
     on_graph: Any = None
-    job: Any = None
 
 
 _handed = _Handed()
@@ -32,22 +32,9 @@ class _CompileLockBusy(Exception):
     pass
 
 
-class _Carrier(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
-        return leaf.clone()
-
-    @staticmethod
-    def backward(ctx: Any, _: Any) -> None:
-        job, _handed.job = _handed.job, None
-        job()
-
-
 class Compiled:
-    def __init__(self, eager: Eager) -> None:
-        self._eager, self._seed = eager, torch.zeros((), device="cpu")
-        self._carried = torch.zeros((), device="cpu", requires_grad=True)
-        self._carrier = _Carrier.apply(self._carried)  # type: ignore[no-untyped-call]
+    def __init__(self) -> None:
+        self._carrier, self._seed = Carrier(), torch.zeros((), device="cpu")
         # torch's cache ignores the dynamic flag. An idle extra root gives static graphs keys of their own.
         leaf = torch.zeros((), device="cpu", requires_grad=True)
         self._static_root = _torch.without_gradient(leaf)
@@ -65,21 +52,24 @@ class Compiled:
         **options: Any,  # such as disallow_implicit_grad_accumulation, from 2.16
     ) -> Any:
         compiler, dynamic = _thread.compiler_of(_thread.current.tracer_factory), _thread.current.dynamic
-        if not dynamic:
+        notice_nesting()
+        task = _task.Task(tensors, inputs, accumulate_grad)
+        if not dynamic and _torch.is_well_formed(tensors, grad_tensors, inputs):
             tensors, grad_tensors = (*tensors, self._static_root), (*grad_tensors, self._seed)
         grads: list[Any] = []
         postponed: list[Callable[[], None]] = []
 
         def carry(graph: TracedGraph, arguments: tuple[Any, ...]) -> None:
-            _handed.job = lambda: grads.extend(graph(compiler, arguments) or ())
+            def job() -> None:
+                task.id = _torch.graph_task_id()
+                grads.extend(graph(compiler, arguments) or ())
+
+            outer = _task.carried.tasks
             try:
-                # With the caller's flags, which hooks can ask the engine about.
-                wanted = (self._carried,) if inputs else ()
-                self._eager.run(
-                    (self._carrier,), (self._seed,), keep_graph, create_graph, wanted, True, accumulate_grad
-                )
+                _task.carried.tasks = (*outer, task)
+                self._carrier.run(job, keep_graph, create_graph, accumulate_grad, **options)
             finally:
-                _handed.job = None
+                _task.carried.tasks = outer
 
         def on_graph(graph: TracedGraph, arguments: tuple[Any, ...]) -> None:
             if graph.must_run_in_engine_call:

@@ -4,6 +4,7 @@ Every patch here is removable once torch keeps that state per thread.
 """
 
 import contextlib
+import functools
 import sys
 import threading
 import types
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from . import _compiled, _compilers, _eager, _graphs, _thread, _torch, _window
+from . import _carrier, _compiled, _compilers, _eager, _graphs, _roots, _task, _thread, _torch, _window
 from ._thread import current
 
 lock = threading.RLock()
@@ -36,7 +37,8 @@ def install() -> None:
             return
         if _torch.compiled_autograd.depth:
             raise RuntimeError("torch's own compiled autograd is on; call install() outside its block")
-        _keep_from_dynamo(_compiled, _compilers, _eager, _graphs, _thread, _window, sys.modules[__name__])
+        _keep_from_dynamo(_carrier, _compiled, _compilers, _eager, _graphs, _roots, _task, _thread, _torch, _window)
+        _keep_from_dynamo(sys.modules[__name__])
         # On a new thread, which has none of the caller's modes, such as inference mode.
         with ThreadPoolExecutor(1) as pool:
             engine = pool.submit(_Engine).result()
@@ -60,6 +62,8 @@ def uninstall() -> None:
 
 def _replacements(engine: "_Engine") -> Iterator[tuple[object, str, object]]:
     yield _torch.Variable, "_execution_engine", engine
+    yield _torch.bindings, "_will_engine_execute_node", _task.will_engine_execute_node
+    yield _torch.bindings, "_current_graph_task_execution_order", _task.execution_order
     yield _torch.native, "set_autograd_compiler", _thread.swap_compiler
     yield _torch.native, "clear_cache", _clear_cache
     yield _torch.compiled_autograd, "_enable", _thread.switched_on
@@ -70,12 +74,14 @@ def _replacements(engine: "_Engine") -> Iterator[tuple[object, str, object]]:
 
 class _Engine(_torch.Engine):  # type: ignore[misc,name-defined]
     def __init__(self) -> None:
-        eager = _eager.Eager()
-        self._eager, self._compiled = eager.run, _compiled.Compiled(eager).run
+        self._eager, self._compiled = _eager.Eager().run, _compiled.Compiled().run
 
     @property
     def run_backward(self) -> Any:
         return self._eager if current.tracer_factory is None else self._compiled
+
+    def is_checkpoint_valid(self) -> bool:
+        return super().is_checkpoint_valid() and _task.allows_reentrant_checkpoints()
 
 
 class _PerThreadModule(types.ModuleType):
@@ -122,6 +128,8 @@ def _keep_from_dynamo(*modules: types.ModuleType) -> None:
             pending += value.co_consts
         elif isinstance(value, property | staticmethod):
             pending.append(value.fget if isinstance(value, property) else value.__func__)
+        elif isinstance(value, functools.cached_property):
+            pending.append(value.func)
         elif callable(value) and getattr(value, "__module__", None) in names:
             with contextlib.suppress(AttributeError):
                 pending += (

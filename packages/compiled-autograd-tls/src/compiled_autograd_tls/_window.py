@@ -6,7 +6,7 @@ backward. The *window* is the time for which the hook is on.
 Invariant: while the window is open, the only call between entering the engine and reading the
 hook is that of the thread that opened it.
 
-An eager call is in `approaching` from before it enters until its first node runs. It adds itself
+An eager call is in `approaching` from before it enters until its first node starts. It adds itself
 and then reads `_wanted`; an opener sets `_wanted` and then reads `approaching`. So at least one
 sees the other, and eager calls need no lock while no one wants the window.
 
@@ -26,7 +26,7 @@ from . import _torch
 _POLL = 0.0002  # eager calls do not notify, so that they stay cheap
 _COURTESY = 0.02  # how long new eager calls hold back for an opener, which could otherwise starve
 
-approaching: dict[int, None] = {}  # by thread
+approaching: dict[int, None] = {}  # by call
 _changed = threading.Condition()
 _turn = threading.Lock()  # in front of torch's own mutex, which raises instead of waiting
 _turn_holder: int | None = None
@@ -44,18 +44,18 @@ def set_timeout(seconds: float) -> None:
     _timeout = float(seconds)
 
 
-def approach(thread: int) -> None:
-    """Call before an eager backward. The caller takes `thread` out of `approaching` again."""
-    approaching[thread] = None
+def approach(call: int) -> None:
+    """Call before an eager backward. The caller takes `call` out of `approaching` again."""
+    approaching[call] = None
     if _wanted:
-        del approaching[thread]
+        del approaching[call]
         with _changed:
             if _open and _turn_holder == threading.get_ident():
                 raise RuntimeError("a backward cannot start while compiled autograd is walking another on this thread")
             _changed.wait_for(lambda: not _wanted, _COURTESY)
             if not _changed.wait_for(lambda: not _open, _timeout):
                 raise _timed_out("a compiled backward on another thread to walk its graph")
-            approaching[thread] = None
+            approaching[call] = None
 
 
 @contextlib.contextmanager
