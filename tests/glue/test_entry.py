@@ -1,6 +1,7 @@
 import builtins
 import copy
 import gc
+import inspect
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,6 +42,33 @@ def test_any_signature():
     assert_close(compiled(X), function(X))
     with pytest.raises(TypeError, match=r"function\(\) missing 1 required"):
         compiled()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda: X * 2,
+        lambda *args: args[0] * len(args),
+        lambda cache, *door: cache + sum(door),
+        lambda value1, value0=X + 1, **kwargs: value1 - value0 * (2 + len(kwargs)),
+        lambda *args, bind=3: args[0] * bind,
+    ],
+)
+def test_signatures_with_names_that_the_entry_uses(function):
+    args = (X, X + 2)[: min(2, function.__code__.co_argcount + bool(function.__code__.co_flags & inspect.CO_VARARGS))]
+    compiled = warm(function, *args)
+    assert_close(run_on("direct", lambda: compiled(*args)), function(*args))
+
+
+def test_replaced_code_with_other_parameters():
+    def function(x):
+        return x * 2
+
+    compiled = warm(function, X)
+    function.__code__ = (lambda y, z: y - z).__code__
+    compiled(X, X + 1)
+    assert_close(run_on("direct", lambda: compiled(X, X + 1)), X - (X + 1))
+    assert "direct" in paths(compiled)
 
 
 def test_methods():

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import sys
 import weakref
 
 import pytest
@@ -181,3 +182,16 @@ def test_the_backend_by_name_on_a_cold_and_a_warm_cache(tmp_path):
     """
     runs = [run_code(code, TORCHINDUCTOR_CACHE_DIR=tmp_path).stdout.split() for _ in range(2)]
     assert runs == [["specialised", "396.0", "0"], ["specialised", "396.0", "1"]]
+
+
+@pytest.mark.parametrize("function, switches", [(lambda x: x * x + 1, False), (lambda x: (x @ x).sin(), True)])
+def test_grad_mode_is_switched_off_only_for_a_graph_that_could_tell(function, switches):
+    x, called = torch.randn(4, 4), set()
+    compiled = warm(function, x, backend="inductor")
+    expected = torch.compile(function)(x)
+    sys.setprofile(lambda _, event, callee: event == "c_call" and called.add(callee.__name__))
+    try:
+        result = compiled(x)
+    finally:
+        sys.setprofile(None)
+    assert ("_set_grad_enabled" in called) == switches and result.equal(expected) and torch.is_grad_enabled()

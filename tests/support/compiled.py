@@ -1,6 +1,9 @@
 """Telling which way a compiled call went."""
 
 import sys
+from functools import partial
+
+import torch
 
 import aot_glue
 
@@ -24,6 +27,25 @@ def run_on(path, call):
     took = "stock" if "runtime_wrapper" in names else "specialised" if "compile_wrapper" in names else "direct"
     assert took == path and (path == "stock" or any("aot-glue wrapper" in file for file, _ in frames)), (took, names)
     return result
+
+
+def same_as_stock(scenario):
+    """Run `scenario(compile, run_direct)` on stock and on aot-glue, and return its result, which must be the same.
+
+    On aot-glue, `run_direct(call)` asserts that the call is direct. As a decorator, this binds the name to the result.
+    """
+    results = []
+    for compile, run_direct in ((torch.compile, lambda call: call()), (aot_glue.compile, partial(run_on, "direct"))):
+        torch._dynamo.reset()
+        results.append(scenario(compile, run_direct))
+    assert _plain(results[1]) == _plain(results[0])
+    return results[1]
+
+
+def _plain(value):
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.tolist()
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def paths(compiled):

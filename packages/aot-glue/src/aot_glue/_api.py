@@ -33,7 +33,7 @@ def compile(model: Callable[..., Any] | None = None, **options: Any) -> Any:
         return lambda model: compile(model, **options)
     from . import _compile
 
-    return _compile.compile(model, options)
+    return _compile.compile(model, options, own_backends=("aot_glue", backend))
 
 
 def backend(graph_module: torch.fx.GraphModule, example_inputs: list[Any], **settings: Any) -> Callable[..., Any]:
@@ -41,16 +41,16 @@ def backend(graph_module: torch.fx.GraphModule, example_inputs: list[Any], **set
     if not _is_supported():
         patches = settings.get("options") or torch._inductor.list_mode_options(settings.get("mode", "default"))
         return torch._inductor.compile(graph_module, example_inputs, patches)  # type: ignore[no-any-return]
-    from ._backend import Backend
+    from . import _backend
 
-    return Backend()(graph_module, example_inputs, **settings)
+    return _backend.compile_with_inductor(graph_module, example_inputs, settings)
 
 
 def _reset() -> None:
     if _is_supported():
-        from ._backend import Backend
+        from . import _backend
 
-        Backend().reset()
+        _backend.reset()
 
 
 backend.reset = _reset  # type: ignore[attr-defined]  # torch._dynamo.reset() looks for this

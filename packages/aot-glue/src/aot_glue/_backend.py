@@ -1,61 +1,85 @@
 """The Dynamo backend: compile as torch would, watch AOTAutograd wrap the result, and wrap it again, for less."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from . import _entry, _guards, _torch, _wrapper
-from ._graph import Graph, Unsupported, activity
+from . import _guards, _torch, _wrapper
+from ._graph import Generation, Graph, Unsupported, Usage, activity, clock
 
 _watching = threading.RLock()
 _used_compilers: list[Any] = []  # since the last reset, which must reach them: CUDA graphs depend on it
 
 
-@dataclass(frozen=True)
-class Backend:
-    """Equal backends share Dynamo's cache, as equal calls of `torch.compile` do."""
-
-    inner: Any = "inductor"
-    dynamic: bool | None = None
-
-    __name__ = "aot_glue"
+class _Specialising:
+    """Mixed into torch's own compilers, so that all else that torch reads from one stays as it is."""
 
     def __call__(self, graph_module: Any, example_inputs: list[Any], **settings: Any) -> Callable[..., Any]:
-        trace = _torch.current_trace()
-        compiler = _torch.inner_compiler(self.inner, self.dynamic, settings)
-        if compiler not in _used_compilers:
-            _used_compilers.append(compiler)
-        with _runtime_wrappers() as seen:
-            stock = compiler(graph_module, example_inputs)
-        if trace is None:
-            return stock  # type: ignore[no-any-return]
-        _guards.replace_dtensor_guards(trace)
+        compile_graph = functools.partial(super().__call__, **settings)  # type: ignore[misc]
+        return _compile(self, compile_graph, graph_module, example_inputs)
 
-        ending = getattr(graph_module, "compile_subgraph_reason", None)
-        name = f"{trace.root_tx.f_code.co_name} [{_torch.compile_id()}]"
-        graph = Graph(name, self.key(settings), whole=ending is not None and not ending.graph_break)
-        try:
-            run = _wrapper.specialise(stock, _outermost(seen, stock), example_inputs, graph)
-        except Unsupported as reason:
-            graph.refusal = str(reason)
-            run = _passing_on(stock)
-        kept = {name: value for name, value in getattr(stock, "__dict__", {}).items() if not name.startswith("_")}
-        vars(run).update(kept, aot_glue_graph=graph)
-        if activity.collected is not None:
-            activity.collected.add(graph)
-        return run
+    def __eq__(self, other: object) -> bool:
+        """Equal compilers share Dynamo's cache. Ours must share it neither with stock nor with a vendored copy."""
+        return type(other) is type(self) and super().__eq__(other)
 
-    def key(self, settings: dict[str, Any]) -> object:
-        mode = settings.get("mode") or "default"
-        return self, mode, dict(settings.get("options") or {}), settings.get("name") or None
 
-    def reset(self) -> None:
-        """`torch._dynamo.reset()` calls this."""
-        _entry.forget_all()
-        while _used_compilers:
-            _used_compilers.pop().reset()
+class _InductorCompiler(_Specialising, _torch.InductorCompiler):  # type: ignore[misc]
+    pass
+
+
+class _NamedCompiler(_Specialising, _torch.NamedCompiler):  # type: ignore[misc]
+    pass
+
+
+_SPECIALISING = {_torch.InductorCompiler: _InductorCompiler, _torch.NamedCompiler: _NamedCompiler}
+
+
+def adopt(compiler: Any) -> bool:
+    """Make a compiler that `torch.compile` has just built specialise its graphs. False if it is of another kind."""
+    if type(compiler) not in _SPECIALISING:
+        return False
+    compiler.__class__ = _SPECIALISING[type(compiler)]
+    return True
+
+
+def compile_with_inductor(graph_module: Any, example_inputs: list[Any], settings: dict[str, Any]) -> Callable[..., Any]:
+    compiler = _torch.inductor_compiler(settings)
+    if compiler not in _used_compilers:
+        _used_compilers.append(compiler)
+    return _compile(compiler, compiler, graph_module, example_inputs)
+
+
+def reset() -> None:
+    """Pass on `torch._dynamo.reset()` to the compilers that `compile_with_inductor` made."""
+    while _used_compilers:
+        _used_compilers.pop().reset()
+
+
+def _compile(
+    compiler: object, compile_graph: Callable[..., Any], graph_module: Any, example_inputs: list[Any]
+) -> Callable[..., Any]:
+    trace = _torch.current_trace()
+    with _runtime_wrappers() as seen:
+        stock = compile_graph(graph_module, example_inputs)
+    if trace is None:
+        return stock  # type: ignore[no-any-return]
+    _guards.replace_dtensor_guards(trace)
+
+    ending = getattr(graph_module, "compile_subgraph_reason", None)
+    name = f"{trace.root_tx.f_code.co_name} [{_torch.compile_id()}]"
+    graph = Graph(name, compiler, whole=ending is not None and not ending.graph_break, frame_state=trace.frame_state)
+    try:
+        run = _wrapper.specialise(stock, _outermost(seen, stock), example_inputs, graph)
+    except Unsupported as reason:
+        graph.refusal = str(reason)
+        run = _passing_on(stock, graph.usage)
+    kept = {name: value for name, value in getattr(stock, "__dict__", {}).items() if not name.startswith("_")}
+    vars(run).update(kept, aot_glue_graph=graph)
+    if activity.collected is not None:
+        activity.collected.add(graph)
+    return run
 
 
 @contextlib.contextmanager
@@ -88,6 +112,11 @@ def _outermost(seen: list[_wrapper.StockWrapper], stock: Any) -> _wrapper.StockW
     raise Unsupported("torch rearranges the inputs first, as it does for mutated ones that alias each other")
 
 
-def _passing_on(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _passing_on(stock: Callable[..., Any], usage: Usage) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        if not usage.last_run:
+            Generation.advance()  # Dynamo has cached the graph by now
+        usage.last_run = next(clock)
+        return stock(*args)
 
-    return lambda *args: stock(*args)
+    return run

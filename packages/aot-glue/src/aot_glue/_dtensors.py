@@ -32,6 +32,15 @@ def lean_forward(forward: Any) -> Any:
     return _torch.bare_graph(forward)
 
 
+def graph_inside(forward: Any) -> Any:
+    """The graph, if `forward` comes from `lean_forward` and builds only DTensors around it. Otherwise `forward`."""
+    if not isinstance(forward, types.FunctionType) or forward.__code__.co_name != "inner_fn":
+        return forward
+    kinds = [value for name, value in forward.__globals__.items() if name.startswith("_subclass_type")]
+    only_dtensors = kinds and all(isinstance(kind, _Builder) for kind in kinds)
+    return forward.__globals__.get("compiled_fn") if only_dtensors else forward
+
+
 class _Builder:
     """Stands in for the DTensor class at one output."""
 

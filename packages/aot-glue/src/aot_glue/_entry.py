@@ -1,142 +1,151 @@
 """Entering a compiled function without Dynamo's frame evaluation.
 
-The guards and the bytecode are those in Dynamo's cache. Only a function that became one
-graph is entered this way: anything else needs Dynamo to see the frames that it calls.
+A call goes directly only when all that torch's entry would do is to start a step, find the cache entry
+whose guards pass, and run its bytecode. Every other call is passed to torch's entry, before any side effect.
 """
 
 import functools
-import inspect
-import itertools
+import linecache
 import types
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from . import _torch
-from ._graph import Generation, Graph, activity
-from ._torch import dispatch_mode_count, frame_state, profiler, set_eval_frame
+from ._cache import Cache, cache_of
+from ._graph import Generation, Graph, activity, clock
+from ._signature import Signature
 
-_all: "weakref.WeakSet[Entry]" = weakref.WeakSet()
-
-
-class Entry:
-    """The direct ways into one Python function."""
-
-    def __init__(self, function: Any, settings: object, region: int) -> None:
-        self.function, self.settings, self.region = function, settings, region
-        self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
-        self.direct: list[Graph] = []
-        self.forget()
-        _all.add(self)
-
-    def forget(self, _: object = None) -> None:
-        self.generation: object = None
-        # One attribute, so that another thread sees all of it or none.
-        self.state: tuple[Any, ...] = (None, None, None, None, None, ())
-
-    def refresh(self) -> None:
-        """Read Dynamo's cache again if it may have changed. Never waits for a compilation."""
-        function, (stance, code, defaults, keyword_defaults, *_) = self.function, self.state
-        current = _torch.plain_stance(), function.__code__, function.__defaults__, function.__kwdefaults__
-        unchanged = all(map(lambda a, b: a is b, current, (stance, code, defaults, keyword_defaults)))
-        if (unchanged and self.generation is Generation.current) or current[0] is None:
-            return
-        if _torch.compile_lock.acquire(blocking=False):
-            try:
-                self.generation, self.direct = Generation.current, []
-                entries = _torch.cache_entries(function.__code__)
-                doors = [self._door(guards, code) for guards, code, region in entries if region == self.region]
-                self.state = *current, _binder(function), tuple(filter(None, doors))
-            finally:
-                _torch.compile_lock.release()
-
-    def _door(self, guards: Any, code: types.CodeType) -> tuple[Any, ...] | None:
-        function = self.function
-        names = [name for name in code.co_names if name.startswith(_torch.GRAPH_PREFIX)]
-        run = _torch.innermost_fn(function.__globals__.get(names[0])) if len(names) == 1 else None
-        graph = getattr(run, "aot_glue_graph", None)
-        if graph is None or graph.settings != self.settings or graph.refusal or not graph.whole:
-            return None
-        # Dynamo's global is the graph inside a wrapper that turns frame evaluation off, as we already have.
-        swaps = {names[0]: run, _torch.DYNAMO_UTILS_GLOBAL: _torch.UNPROFILED_DYNAMO_UTILS}
-        aliases = {name: f"{name}_direct_{next(_aliases)}" for name in swaps if name in code.co_names}
-        copy = code.replace(co_names=tuple(aliases.get(name, name) for name in code.co_names))
-        direct = types.FunctionType(copy, function.__globals__, None, function.__defaults__, function.__closure__)
-        direct.__kwdefaults__ = function.__kwdefaults__
-        for name, alias in aliases.items():
-            function.__globals__[alias] = swaps[name]
-            weakref.finalize(direct, function.__globals__.pop, alias, None).atexit = False
-        self.direct.append(graph)
-        # Dynamo drops its bytecode when the entry becomes invalid.
-        return guards.root.check, direct, (guards, weakref.ref(code, _forgetter(weakref.ref(self))))
-
-
-_aliases = itertools.count()
-
-
-def _forgetter(entry: "weakref.ref[Entry]") -> Callable[[object], None]:
-    def forget(_: object) -> None:
-        if (alive := entry()) is not None:
-            alive.forget()
-
-    return forget
-
-
-def forget_all() -> None:
-    for entry in list(_all):
-        entry.forget()
-
-
-def _binder(function: Any) -> Callable[..., dict[str, Any]]:
-    """A function of the same parameters, which returns the local variables that guards look at."""
-    code, bare = function.__code__, types.FunctionType(function.__code__, {}, closure=function.__closure__)
-    signature = inspect.signature(bare)
-    items = [f"{name!r}: {name}" for name in signature.parameters]
-    items += [f"{name!r}: __cells[{index}].cell_contents" for index, name in enumerate(code.co_freevars)]
-    binder = eval(f"lambda {str(signature)[1:-1]}: {{{', '.join(items)}}}", {"__cells": function.__closure__})
-    binder.__defaults__, binder.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-    return binder  # type: ignore[no-any-return]
-
-
-def entering(
-    stock: Any, entry: Entry, bound: tuple[Any, ...], allowed: Callable[[], bool] | None
-) -> Callable[..., Any]:
-    """A stand-in for `stock`, the result of `torch.compile`. `bound` goes before the caller's arguments."""
-    function = entry.function
-
-    @functools.wraps(stock, updated=())
-    def compiled(*args: Any, **kwargs: Any) -> Any:
-        callback = set_eval_frame(None)
+# Filled in for each signature, because packing and unpacking arguments would cost more than all the checks.
+_SOURCE = """\
+def compiled(*args, **kwargs):
+    if (
+        cache.is_open
+        and not (
+            {needs_frame_evaluation}
+        )
+        and function.__code__ is cache.code
+        and {skip_mark!r} not in function.__dict__
+        and (only_forward is None or only_forward())
+        and (
+            stances[{stance!r}] is cache.stance
+            and Generation.current is cache.generation
+            and len(scope) == cache.scope_size
+            or plain_stance() and cache.refresh()
+        )
+    ):
+        doors = cache.doors
         try:
-            stance, code, defaults, keyword_defaults, bind, doors = entry.state
-            if (
-                frame_state["_stance"] is stance
-                and function.__code__ is code
-                and function.__defaults__ is defaults
-                and function.__kwdefaults__ is keyword_defaults
-                and not (profiler["_is_profiler_enabled"] or dispatch_mode_count())
-                and (allowed is None or allowed())
-            ):
-                arguments = bound + args
-                try:
-                    variables = bind(*arguments, **kwargs)
-                except (TypeError, ValueError):  # for the function itself to raise
-                    doors = ()
-                for check, direct, _ in doors:
-                    if check(variables):
-                        del variables
-                        return direct(*arguments, **kwargs)
-            outer, activity.collected = activity.collected, entry.graphs
-            try:
-                result = stock(*args, **kwargs)
-            finally:
-                activity.collected = outer
-            entry.refresh()
-            return result
-        finally:
-            set_eval_frame(callback)
+            if {is_positional}:
+                {unpack}
+            else:
+                if bind.__defaults__ is not function.__defaults__ or bind.__kwdefaults__ is not function.__kwdefaults__:
+                    bind.__defaults__, bind.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+                {values} = bind({bound}*args, **kwargs)
+            variables = {variables}
+        except (TypeError, ValueError):  # wrong arguments or an empty cell, for the function itself to raise
+            doors = ()
+        for door in doors:
+            if not ({is_quiet} or cache.still_has(door)):
+                break
+            if door.check(variables):
+                if door.code is None:
+                    break
+                if door is not doors[0]:
+                    cache.move_to_front(door)
+                {start_step}
+                return {run}({arguments})
+    callback = set_eval_frame(None)
+    try:
+        return entry.through_dynamo(args, kwargs)
+    finally:
+        set_eval_frame(callback)
+"""
+_HELPERS = ("stances", "plain_stance", "set_eval_frame")
 
-    # With these, Dynamo inlines or unwraps it as it does `stock`.
-    vars(compiled).update(vars(stock), _torchdynamo_wrapper_id=id(compiled), aot_glue_entry=entry)
-    _torch.never_compile(compiled)
-    return compiled
+
+@dataclass(eq=False)
+class Entry:
+    """The direct way into one Python function."""
+
+    stock: Callable[..., Any]  # the result of `torch.compile`
+    context: Any
+    function: types.FunctionType  # whose frame Dynamo compiles
+    bound: tuple[Any, ...]  # goes before the caller's arguments
+    only_forward: Callable[[], bool] | None  # for a module: whether calling it is just calling `function`
+    graphs: "weakref.WeakSet[Graph]" = field(default_factory=weakref.WeakSet)  # compiled during its calls
+    cache: Cache = field(init=False)
+    _successor: Any = field(init=False, default=None)
+
+    def __post_init__(self) -> None:
+        self.cache = cache_of(self.function, _torch.compiler_of(self.context), _torch.region_of(self.context))
+
+    def stand_in(self) -> Callable[..., Any]:
+        """The function to call in place of `stock`."""
+        function, signature = self.function, Signature.of(self.cache.code, len(self.bound))
+        names = {
+            **{name: getattr(_torch, name) for name in _HELPERS},
+            **_torch.SOURCE_NAMES,
+            "Generation": Generation,
+            "FunctionType": types.FunctionType,
+            "entry": self,
+            "cache": self.cache,
+            "only_forward": self.only_forward,
+            "function": function,
+            "scope": function.__globals__,
+            "cells": function.__closure__,
+            "owner": self.bound[0] if self.bound else None,
+        }
+        # Each gets a copy of the code, since Python specialises bytecode for the globals that it runs with.
+        code, binder = _generate(signature)
+        names["bind"] = types.FunctionType(binder, {})
+        compiled = types.FunctionType(code.replace(), names)
+        _torch.stand_in_for(self.stock, compiled)
+        vars(compiled)["aot_glue_entry"] = self
+        return compiled
+
+    def current(self) -> "Entry":
+        """This entry, or if the function's code was replaced, as a reloader does, one for the new code."""
+        if self.function.__code__ is self.cache.code:
+            return self
+        if self._successor is None or self.function.__code__ is not self._successor.aot_glue_entry.cache.code:
+            self._successor = replace(self).stand_in()
+        return self._successor.aot_glue_entry  # type: ignore[no-any-return]
+
+    def through_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.current() is not self:
+            return self._successor(*args, **kwargs)
+        start, may_give_up = next(clock), self.cache.is_open and _torch.may_give_up()
+        outer, activity.collected = activity.collected, self.graphs
+        try:
+            return self.stock(*args, **kwargs)
+        finally:
+            activity.collected = outer
+            self.cache.after_dynamo(start, may_give_up)
+
+
+@functools.lru_cache(maxsize=256)
+def _generate(signature: Signature) -> tuple[types.CodeType, types.CodeType]:
+    """The code of the stand-in, and of the function that binds its arguments."""
+    source = _SOURCE.format(
+        needs_frame_evaluation="\n            or ".join(_torch.NEEDS_FRAME_EVALUATION),
+        is_quiet=_torch.CacheWatch.IS_QUIET.format(watch="door.watch"),
+        start_step=_torch.START_STEP,
+        skip_mark=_torch.SKIP_MARK,
+        stance=_torch.STANCE,
+        is_positional=signature.is_positional(),
+        unpack=signature.unpack(),
+        values=signature.values(),
+        bound="owner, " * signature.bound,
+        variables=signature.variables(),
+        run="FunctionType(door.code, scope, None, None, cells)" if signature.free else "door.run",
+        arguments=signature.arguments(),
+    )
+    filename = f"<aot-glue entry {next(clock)} {id(source):x}>"
+    names: dict[str, Any] = {}
+    exec(compile(f"{source}{signature.binder()}\n", filename, "exec"), names)
+    code = names["compiled"].__code__
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    weakref.finalize(code, linecache.cache.pop, filename, None)
+    return code, names["bind"].__code__

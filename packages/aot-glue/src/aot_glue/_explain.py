@@ -11,23 +11,24 @@ from ._graph import Explanation, Graph
 
 
 def explain(compiled: Any) -> list[Explanation]:
-    wrapper = (
-        compiled.forward if isinstance(compiled, _torch.OptimizedModule) else getattr(compiled, "__func__", compiled)
-    )
-    target = getattr(wrapper, "_torchdynamo_orig_callable", None)
+    is_module = isinstance(compiled, _torch.OptimizedModule)
+    wrapper = _torch.compiled_forward(compiled) if is_module else getattr(compiled, "__func__", compiled)
+    target = _torch.wrapped_by(wrapper)
     if target is None:
         raise TypeError(f"explain needs the result of aot_glue.compile or torch.compile, got {type(compiled).__name__}")
     module = getattr(target, "__self__", None)
     hooked = False
     if isinstance(module, torch.nn.Module) and target == module.__call__:
-        target, hooked = module.forward, _torch.has_hooks(module)
+        target, hooked = module.forward, bool(_torch.has_hooks(module))
 
     entry = getattr(wrapper, "aot_glue_entry", None)
     with _torch.compile_lock:
         graphs = dict.fromkeys(_graphs_of(target.__code__, target.__globals__) if hasattr(target, "__code__") else ())
         if entry is not None:
-            entry.refresh()
-            graphs = dict.fromkeys(graph for graph in (*graphs, *entry.graphs) if graph.settings == entry.settings)
+            entry = entry.current()
+            entry.cache.refresh()
+            ours = (graph for graph in (*graphs, *entry.graphs) if graph.settings == entry.cache.compiler)
+            graphs = dict.fromkeys(ours)
     return [_explanation(graph, entry, hooked) for graph in sorted(graphs, key=_order)]
 
 
@@ -39,7 +40,13 @@ def _explanation(graph: Graph, entry: Any, hooked: bool) -> Explanation:
         reason = "it is called through torch.compile"
     elif hooked:
         reason = "the module has hooks, which Dynamo must see"
-    elif graph in entry.direct:
+    elif entry.only_forward is not None and not entry.only_forward():
+        reason = "the way that the module is called has changed"
+    elif next(_torch.guard_hooks) is not None:
+        reason = "Dynamo runs guard collectives"
+    elif entry.cache.is_precompiled:
+        reason = "Dynamo tries precompiled code first"
+    elif any(door.graph is graph and door.code is not None for door in entry.cache.doors):
         return Explanation(graph.name, "direct", f"the function is one graph{note}")
     else:
         reason = "it is only a part of the function, as after a graph break"
@@ -51,7 +58,7 @@ def _order(graph: Graph) -> list[int]:
 
 
 def _graphs_of(code: types.CodeType, scope: dict[str, Any]) -> Iterator[Graph]:
-    for _, rewritten, _ in list(_torch.cache_entries(code)):
+    for rewritten in [entry.code for entry in _torch.cache_entries(code)]:
         named: list[Any] = [scope.get(name) for name in rewritten.co_names if _is_dynamos(name)]
         for value in (*named, *rewritten.co_consts):
             if (graph := getattr(_torch.innermost_fn(value), "aot_glue_graph", None)) is not None:

@@ -1,7 +1,8 @@
 """What is known about each compiled graph."""
 
+import itertools
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
@@ -21,11 +22,25 @@ class Unsupported(Exception):
     """The graph keeps torch's wrapper. The message says why."""
 
 
+clock = itertools.count(1)
+
+
+@dataclass(slots=True)
+class Usage:
+    """Apart from `Graph`, so that a wrapper can write to it without keeping its graph listed."""
+
+    last_run: int = 0  # by `clock`
+
+
 @dataclass(eq=False)
 class Graph:
+    """A vendored copy of another version may meet one in Dynamo's cache, so fields keep their names."""
+
     name: str
-    settings: object  # equal for graphs that Dynamo would take from its cache in place of each other
+    settings: object  # the compiler: equal for graphs that Dynamo would take from its cache in place of each other
     whole: bool  # it ends where its function returns
+    frame_state: object  # Dynamo's, for the code object that the graph came from
+    usage: Usage = field(default_factory=Usage)
     refusal: str | None = None
     note: str = ""  # on a part that is left to torch
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from . import _dtensors, _torch, _training, _views
-from ._graph import Generation, Graph, Unsupported
+from ._grad_mode import ignores_grad_mode
+from ._graph import Generation, Graph, Unsupported, clock
 from ._unused_views import without_views
 
 
@@ -32,23 +33,28 @@ def specialise(
     outputs = _views.Outputs(metadata, training, examples)
 
     def through_torch(*args: Any) -> Any:
+        if names["call"] is None:
+            Generation.advance()  # Dynamo has cached the graph by now
         # The first call does one-off work: it checks custom ops, and finishes autotuning.
         result = stock(*args)
         if names["call"] is None:
-            names["call"] = (
-                _training.lean_apply(wrapper.inner.__self__) if training else _lean_graph(wrapper.inner, unread)
-            )
-            Generation.advance()
+            call = _training.lean_apply(wrapper.inner.__self__) if training else _lean_graph(wrapper.inner, unread)
+            names["sees_grad_mode"] = not ignores_grad_mode(_dtensors.graph_inside(call))
+            names["call"] = call
         return result
 
     names: dict[str, Any] = {
         "call": None,
+        "sees_grad_mode": True,
         "through_torch": through_torch,
+        "usage": graph.usage,
+        "clock": clock,
         "grad_enabled": torch.is_grad_enabled,
         **{name: getattr(_torch, name) for name in _HELPERS},
     }
     inputs = [f"input{index}" for index in range(len(examples))]
     lines = [
+        "usage.last_run = next(clock)",
         f"if call is None or profiler['_is_profiler_enabled']{' or transforms_active()' if training else ''}:",
         f"    return through_torch({', '.join(inputs)})",
         *_count_writes(wrapper.settings),
@@ -86,7 +92,7 @@ def _count_writes(settings: dict[str, Any]) -> Iterator[str]:
 
 
 def _call_inference(inputs: list[str], settings: dict[str, Any]) -> Iterator[str]:
-    yield "had_grad = grad_enabled()"
+    yield "had_grad = sees_grad_mode and grad_enabled()"
     yield "try:"
     yield "    if had_grad: set_grad_enabled(False)"
     yield f"    {_autocast(settings)}results = call([{', '.join(inputs)}])"
