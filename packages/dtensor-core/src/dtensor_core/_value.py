@@ -1,10 +1,11 @@
 """The base of every value: immutable, and interned for as long as someone holds it."""
 
 import functools
+import itertools
 import operator
 import threading
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 _V = TypeVar("_V", bound="Value")
@@ -14,6 +15,8 @@ _living: dict[Hashable, "weakref.ref[Any]"] = {}
 # Re-entrant, because a finalizer that runs while it is held may make a value.
 _lock = threading.RLock()
 _set = object.__setattr__
+# Deletes an entry only if its reference is dead, in one step. WeakValueDictionary is built on it.
+_remove_if_dead = weakref._remove_dead_weakref  # type: ignore[attr-defined]
 
 
 class Value:
@@ -32,7 +35,7 @@ class Value:
                 value = object.__new__(cls)
                 for position, name in enumerate(cls._fields):
                     _set(value, name, fields[position])
-                _living[key] = weakref.ref(value, functools.partial(_forget, _living, _lock, key))
+                _living[key] = weakref.ref(value, _forgetting(key))
         return value
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
@@ -49,11 +52,12 @@ class Value:
         return f"{type(self).__name__}({fields})"
 
 
-def _forget(living: dict[Hashable, Any], lock: Any, key: Hashable, dead: object) -> None:
-    # The table and lock are passed in, because the module's globals may be gone at exit.
-    with lock:
-        if living.get(key) is dead:
-            del living[key]
+def _forgetting(key: Hashable) -> Callable[[object], object]:
+    """A weak reference's callback, made of built-ins: in Python code, a signal's exception would be lost.
+
+    `next` makes the one call that the iterator stands for, and takes the dead reference as its unused default.
+    """
+    return functools.partial(next, itertools.starmap(_remove_if_dead, ((_living, key),)))
 
 
 def integer(what: str, value: Any, least: int = 0) -> int:

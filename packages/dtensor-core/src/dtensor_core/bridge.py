@@ -1,5 +1,6 @@
 """To and from torch's types. This is the only module that imports torch."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -44,8 +45,9 @@ def mesh_from_torch(device_mesh: DeviceMesh) -> Mesh:
         tuple(getattr(device_mesh, "_dim_group_names", ())),
         None if coordinate is None else tuple(coordinate),
     )
-    mesh, forget = Mesh(device_mesh.shape, identity), _meshes.pop
-    _meshes[address] = weakref.ref(device_mesh, lambda _: forget(address, None)), mesh
+    mesh = Mesh(device_mesh.shape, identity)
+    # The callback runs no Python code, in which a signal's exception would be lost.
+    _meshes[address] = weakref.ref(device_mesh, functools.partial(_meshes.pop, address)), mesh
     return mesh
 
 
