@@ -42,6 +42,10 @@ def build_distributions(session: nox.Session, folder: Path) -> list[str]:
 
 def install(session: nox.Session, *more: str, torch: str = DEFAULT_TORCH) -> None:
     session.install("-r", f"requirements/torch-{torch}.txt", "numpy", *more)
+    install_ours(session)
+
+
+def install_ours(session: nox.Session) -> None:
     wheels = Path(session.create_tmp()).absolute() / "dist"
     session.install("--force-reinstall", "--no-deps", *build_distributions(session, wheels))
     session.run("python", "-m", "dtensor_dispatch", "build")
@@ -66,6 +70,15 @@ def tests(session: nox.Session, wanted_python: str, torch: str) -> None:
 def more_tests(session: nox.Session, wanted_python: str, torch: str) -> None:
     """The same tests on the other supported versions of torch and Python."""
     run_leg(session, wanted_python, torch)
+
+
+@nox.session(python="3.13", venv_backend="micromamba|mamba|conda")
+def conda(session: nox.Session) -> None:
+    """Test dtensor-dispatch on conda-forge's torch, whose headers lie outside the package."""
+    session.conda_install("pytorch-cpu>=2.13,<2.17", channel="conda-forge")
+    session.install("-r", "requirements/tests.txt")
+    install_ours(session)
+    session.run("pytest", "tests/dispatch", *session.posargs)
 
 
 @nox.session
@@ -137,12 +150,12 @@ def sanitize(session: nox.Session) -> None:
     install(session, "-r", "requirements/tests.txt")
     flags = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all"
     settings = {"CXX": "g++", "DTENSOR_DISPATCH_CXXFLAGS": flags}
-    session.run("python", "-m", "dtensor_dispatch", "build", env=settings)
     # The sanitizer must load first, and libstdc++ with it, for exceptions to work. torch itself is not instrumented.
     libraries = [subprocess.getoutput(f"g++ -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
     settings |= {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
-    files = [f"tests/dispatch/test_{name}.py" for name in ("ops", "keys", "boundary", "invalidation", "lifetimes")]
-    files += ["tests/dispatch/test_numbers_and_lists.py", "tests/dispatch/test_verify.py"]
+    session.run("python", "-m", "dtensor_dispatch", "build", env=settings)
+    names = "ops keys boundary invalidation lifetimes numbers_and_lists verify shapes odd_input exceptions counts"
+    files = [f"tests/dispatch/test_{name}.py" for name in [*names.split(), "other_peoples_changes"]]
     session.run(
         "pytest", "--capture=sys", "-k", "not million and not every_kind", *files, *session.posargs, env=settings
     )

@@ -1,15 +1,19 @@
 """The build cache. A stand-in compiler copies the real module, so that each build is quick."""
 
+import errno
+import fcntl
 import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils import cpp_extension
 
-from dtensor_dispatch import _build, _sources
+from dtensor_dispatch import _build, _cache, _sources
 from support.programs import FAKE_MESH, python, run_code
 
 pytestmark = pytest.mark.skipif(not _sources.shipped_translation(), reason="needs the installed package's C++")
@@ -42,7 +46,7 @@ def test_a_built_module_needs_no_compiler_or_lock(compiler, monkeypatch):
     compiler()
     path = _build.build()
     monkeypatch.setenv("CXX", "missing")
-    monkeypatch.setattr(_build, "_build_lock", None)
+    monkeypatch.setattr(_cache, "lock", None)
     assert _build.build() == path
 
 
@@ -77,6 +81,7 @@ def test_another_torch_gets_another_module(monkeypatch, fact):
         ("CXX", "no-such-compiler", "no-such-compiler.*not found.*Set CXX"),
         ("DTENSOR_DISPATCH_CACHE_DIR", "/dev/null/cache", "cannot be used.*Set DTENSOR_DISPATCH_CACHE_DIR"),
         ("UNUSED", "", "(?s)build failed.*error: out of luck.*Set CXX"),
+        ("DTENSOR_DISPATCH_CXXFLAGS", "-DNAME='open", "CXXFLAGS cannot be read.*Correct or unset"),
     ],
 )
 def test_a_failure_names_its_cause_and_remedy(compiler, monkeypatch, variable, value, message):
@@ -84,6 +89,114 @@ def test_a_failure_names_its_cause_and_remedy(compiler, monkeypatch, variable, v
     monkeypatch.setenv(variable, value)
     with pytest.raises(RuntimeError, match=message):
         _build.build()
+
+
+@pytest.mark.parametrize(
+    ("flags", "failure", "remedy"),
+    [
+        ("", "echo 'fatal error: fmt/format.h: No such file or directory' >&2", "Install a torch that comes with"),
+        ("", "echo 'fatal error: Killed signal terminated program cc1plus' >&2", "out of memory"),
+        ("", "kill -9 $$", "out of memory"),
+        ("", "echo 'error: writing: No space left on device' >&2", "Set DTENSOR_DISPATCH_CACHE_DIR"),
+        ("", "echo 'error: no member named x' >&2", "report this as a bug"),
+        ("-Werror", "echo 'error: unused variable' >&2", "Correct or unset DTENSOR_DISPATCH_CXXFLAGS"),
+    ],
+)
+def test_a_working_compiler_is_not_blamed(compiler, monkeypatch, flags, failure, remedy):
+    compiler(f'case "$*" in *_native.cpp*) {failure}; exit 1;; esac')
+    monkeypatch.setenv("DTENSOR_DISPATCH_CXXFLAGS", flags)
+    with pytest.raises(RuntimeError, match=remedy) as raised:
+        _build.build()
+    assert "Set CXX" not in str(raised.value)
+
+
+def test_headers_are_taken_from_where_torch_says(compiler, monkeypatch, tmp_path):
+    compiler(f'echo "$*" > {tmp_path}/arguments')
+    monkeypatch.setattr(cpp_extension, "include_paths", lambda: [f"{tmp_path}/include"])
+    with pytest.raises(RuntimeError, match=f"headers are not in {tmp_path}/include.*Install a torch"):
+        _build.build()
+    (tmp_path / "include/ATen/core").mkdir(parents=True)
+    (tmp_path / "include/ATen/core/Tensor.h").touch()
+    _build.build()
+    assert f"-I{tmp_path}/include" in (tmp_path / "arguments").read_text().split()
+
+
+def wait_for(path):
+    deadline = time.monotonic() + 120
+    while not path.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, None], ids=["no flock", "no locks", "local locks"])
+def test_builds_that_no_lock_keeps_apart_leave_each_other_alone(compiler, monkeypatch, tmp_path, code):
+    def flock(*_):
+        if code:
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    compiler(f"if mkdir {tmp_path}/first; then until [ -e {tmp_path}/go ]; do sleep 0.05; done; fi")
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(_build.build)
+        try:
+            wait_for(tmp_path / "first")
+            quick = _build.build()
+            in_use = quick.stat().st_ino
+        finally:
+            (tmp_path / "go").touch()
+    assert slow.result() == quick and quick.stat().st_ino == in_use
+
+
+def test_another_machines_build_is_swept_only_once_it_is_old(compiler):
+    compiler()
+    running, old = (_cache.folder() / f"{_build.cache_key()}-elsewhere-4194000-{name}.tmp" for name in "ab")
+    running.mkdir(parents=True), old.mkdir()
+    os.utime(old, (0, 0))
+    _build.build()
+    assert running.exists() and not old.exists()
+
+
+def test_ranks_do_not_fail_one_after_another(compiler, tmp_path):
+    # The first build fails once both others have had time to wait. Each of theirs ends only when the other has begun.
+    others = f"touch {tmp_path}/began$$; until [ $(ls {tmp_path} | grep -c began) = 2 ]; do sleep 0.05; done"
+    script = f"if mkdir {tmp_path}/first; then sleep 2; else timeout 20 sh -c '{others}' && touch {tmp_path}/met; fi"
+    compiler(f'case "$*" in *_native.cpp*) {script}; exit 1;; esac')
+    with ThreadPoolExecutor(3) as pool:
+        assert all(future.exception() for future in [pool.submit(_build.build) for _ in range(3)])
+    assert (tmp_path / "met").exists() and len(list(tmp_path.glob("began*"))) == 2
+
+
+@pytest.fixture
+def needs_a_newer_libc(tmp_path):
+    """The real module, changed to ask for a version of a symbol that no libc has."""
+    data, path = _build.build().read_bytes(), tmp_path / "newer.so"
+    path.write_bytes(data.replace(b"GLIBC_2.14\0", b"GLIBC_9.14\0").replace(b"GLIBC_2.17\0", b"GLIBC_9.17\0"))
+    return path
+
+
+def test_a_module_that_does_not_load_here_is_built_again_and_kept(needs_a_newer_libc, compiler):
+    compiler(f'while [ "$1" != -o ]; do shift; done; cp {needs_a_newer_libc} "$2"; exit')
+    theirs = _build.build()
+    done = run_code("import dtensor_dispatch; print(dtensor_dispatch.enable())")
+    assert done.stdout.split() == ["False"] and "GLIBC_9" in done.stderr and "Set CXX to one that" in done.stderr
+
+    log = compiler()
+    log.unlink()
+    [ours] = {python("-m", "dtensor_dispatch", "build").stdout.strip() for _ in range(2)}
+    assert ours != str(theirs) and theirs.exists() and log.read_text() == "run\n"
+
+
+def test_a_timeout_during_the_build_is_not_taken_for_its_failure(compiler):
+    def expire(*_):
+        raise TimeoutError("time is up")
+
+    compiler("kill -USR1 $PPID; exec sleep 60")
+    before = signal.signal(signal.SIGUSR1, expire)
+    try:
+        with pytest.raises(TimeoutError, match="time is up"):
+            _build.build()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_without_a_compiler_the_program_runs_on_stock(compiler):

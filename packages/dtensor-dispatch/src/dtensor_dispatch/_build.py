@@ -1,30 +1,17 @@
-"""The cache of native modules.
-
-A module's file is named by what it was built for and by a hash of its own bytes, so a
-damaged one is noticed before it is loaded. Finding one needs no lock and no write access.
-"""
+"""Getting the native module: from the cache, or else by compiling it. Every failure is an `Unavailable`."""
 
 import contextlib
-import hashlib
 import importlib.util
-import os
-import shutil
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
 
-from . import _sources, _toolchain
-from ._errors import Unavailable
+from . import _cache, _sources, _toolchain
+from ._errors import MOVE_CACHE, Unavailable, ignoring_system_errors, is_system_error
 
-_MOVE_CACHE = "Set DTENSOR_DISPATCH_CACHE_DIR to a folder that you can write to and run programs from."
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("DTENSOR_DISPATCH_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen)).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute() / "dtensor_dispatch"
+_NOT_EXECUTABLE = "failed to map segment"  # the loader's words for a file system mounted with noexec
 
 
 def cache_key() -> str:
@@ -38,68 +25,83 @@ def cache_key() -> str:
         sysconfig.get_config_var("SOABI"),
         sysconfig.get_platform(),
     )
-    return _digest(repr(facts).encode())
-
-
-def find_built() -> Path | None:
-    with contextlib.suppress(OSError):
-        for path in cache_folder().glob(f"{cache_key()}-*.so"):
-            with contextlib.suppress(OSError):
-                if path.stem.endswith(_digest(path.read_bytes())):
-                    return path
-    return None
-
-
-def build() -> Path:
-    """The native module for this torch and Python, compiled now if the cache lacks it."""
-    if path := find_built():
-        return path
-    _toolchain.find_compiler()
-    try:
-        with _build_lock():
-            return find_built() or _compile_into_cache()
-    except OSError as error:
-        raise Unavailable(f"the build cache {cache_folder()} cannot be used ({error})", _MOVE_CACHE) from error
+    return _cache.digest(repr(facts).encode())
 
 
 def load() -> ModuleType:
-    path = build()
+    """A cached module may not load here, as when it was built against a newer libc. Then one is built that does."""
+    unloadable = []
+    for path in _cache.modules(_key()):
+        try:
+            return _import(path)
+        except ImportError as error:
+            if _NOT_EXECUTABLE in str(error):
+                raise _does_not_load(error) from error
+            unloadable.append(path)
+    for _ in range(2):  # the first may be what yet another machine built meanwhile
+        path = build(unloadable)
+        try:
+            return _import(path)
+        except ImportError as error:
+            failure = _does_not_load(error)
+            if path in unloadable:
+                break
+            unloadable.append(path)
+    raise failure
+
+
+def build(unwanted: Collection[Path] = ()) -> Path:
+    """The native module's file for this torch and Python, compiled now unless the cache has one that is wanted."""
+    key = _key()
+
+    def cached() -> Path | None:
+        return next((path for path in _cache.modules(key) if path not in unwanted), None)
+
+    if path := cached():
+        return path
+    _toolchain.find_compiler()
+    try:
+        with _cache.lock(key) as waited:
+            if not waited:
+                return cached() or _compile_into_cache(key)
+        # If the build that we waited for failed, all who waited try at once. In turn, the last rank would be very late.
+        return cached() or _compile_into_cache(key)
+    except OSError as error:
+        if not is_system_error(error):
+            raise
+        raise Unavailable(f"the build cache cannot be used ({error})", MOVE_CACHE) from error
+
+
+def _key() -> str:
+    try:
+        return cache_key()
+    except OSError as error:
+        if not is_system_error(error):
+            raise
+        raise Unavailable(f"the package's sources cannot be read ({error})", "Install the package again.") from error
+
+
+def _compile_into_cache(key: str) -> Path:
+    with _cache.workspace(key) as workspace:
+        with ignoring_system_errors(), contextlib.suppress(ValueError):  # stderr may be closed
+            notice = f"dtensor-dispatch: building the native module into {_cache.folder()} (once, about a minute)"
+            print(notice, file=sys.stderr, flush=True)
+        return _cache.publish(key, _toolchain.compile_module(workspace))
+
+
+def _import(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"{__package__}._native", path)
     assert spec is not None and spec.loader is not None
-    try:
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    except ImportError as error:
-        raise Unavailable(f"the native module does not load ({error})", f"Delete {path}. {_MOVE_CACHE}") from error
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module
 
 
-@contextlib.contextmanager
-def _build_lock() -> Iterator[None]:
-    import fcntl
-
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with (cache_folder() / f"{cache_key()}.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # the system releases it if this process is killed
-        yield
-
-
-def _compile_into_cache() -> Path:
-    cache, key = cache_folder(), cache_key()
-    print(
-        f"dtensor-dispatch: building the native module into {cache} (once, about a minute)", file=sys.stderr, flush=True
-    )
-    for leftover in cache.glob(f"{key}-*"):
-        shutil.rmtree(leftover, ignore_errors=True) if leftover.is_dir() else leftover.unlink(missing_ok=True)
-    # A new name each time, because the compiler of a killed build may still be writing to the last one.
-    folder = cache / f"{key}-{os.urandom(4).hex()}.tmp"
-    folder.mkdir()
-    try:
-        binary = _toolchain.compile_module(folder)
-        return binary.replace(cache / f"{key}-{_digest(binary.read_bytes())}.so")
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:20]
+def _does_not_load(error: ImportError) -> Unavailable:
+    if _NOT_EXECUTABLE in str(error):
+        remedy = MOVE_CACHE
+    elif any(library in str(error) for library in ("GLIBC", "CXXABI")):
+        remedy = "The compiler is newer than the libraries that this Python loads. Set CXX to one that matches them."
+    else:
+        remedy = "Check CXX and DTENSOR_DISPATCH_CXXFLAGS, and that torch's headers and libraries are of one build."
+    return Unavailable(f"the native module does not load ({error})", remedy)

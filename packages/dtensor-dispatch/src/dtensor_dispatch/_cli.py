@@ -37,7 +37,7 @@ def main() -> None:
             sys.exit(not _doctor.doctor())
         elif given.command == "build":
             _support.check_platform()
-            print(_build.build())
+            print(_build.load().__file__)
         else:
             is_module = given.module is not None
             command = given.module + given.script if is_module else given.script[given.script[:1] == ["--"] :]

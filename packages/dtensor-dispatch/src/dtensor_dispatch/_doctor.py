@@ -16,7 +16,7 @@ def doctor() -> bool:
     print(f"ok    python: {platform.python_version()} on {platform.platform()}")
     switched, has_torch = _check("switch", _switch), _check("torch", _torch_found)
     _check("compiler", lambda: shlex.join(_toolchain.find_compiler()))
-    built = has_torch and _check("cache", lambda: str(_build.build()))
+    built = has_torch and _check("cache", lambda: str(_build.load().__file__))
     return switched and built and _check("self-check", _self_check)
 
 

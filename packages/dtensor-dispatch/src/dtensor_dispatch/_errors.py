@@ -1,3 +1,9 @@
+import contextlib
+from collections.abc import Iterator
+
+MOVE_CACHE = "Set DTENSOR_DISPATCH_CACHE_DIR to a folder with room, that you can write to and run programs from."
+
+
 class PlanMismatch(RuntimeError):
     """Under `enable(verify=True)`: a plan that was about to be replayed is not what torch decides."""
 
@@ -11,3 +17,17 @@ class Unavailable(RuntimeError):
 
     def __str__(self) -> str:
         return f"dtensor-dispatch cannot run: {self.cause}. {self.remedy}"
+
+
+def is_system_error(error: OSError) -> bool:
+    """False for the `TimeoutError` of a signal's handler, which is an `OSError` too, but is the program's."""
+    return error.errno is not None or not isinstance(error, TimeoutError)
+
+
+@contextlib.contextmanager
+def ignoring_system_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not is_system_error(error):
+            raise
