@@ -62,7 +62,7 @@ def test_every_argument_keeps_its_meaning(mesh):
         full = whole.full_tensor(grad_placements=[Partial()])
         return whole, full, torch.autograd.grad(full.t().exp().sum(), local)
 
-    assert isinstance(assert_as_stock(uneven), list)
+    assert_as_stock(uneven)
 
 
 @on_ranks(2)
@@ -85,7 +85,7 @@ def test_double_backward_hooks_and_compiled_autograd(mesh):
         return local.grad + 0
 
     for backward in (twice, hooked):
-        assert isinstance(assert_as_stock(lambda: round_trip(mesh, backward=backward)), list)  # noqa: B023
+        assert_as_stock(lambda: round_trip(mesh, backward=backward))  # noqa: B023
     for placement in (Partial(), Shard(0), Partial()):
         expected = round_trip(mesh, placement)[-1][0]
         assert torch.equal(round_trip(mesh, placement, compiled)[-1], expected)
@@ -102,7 +102,7 @@ def test_compiled_autograd_traces_a_saved_tensor_that_is_still_pending(line):
 
 def test_writing_to_the_result_of_to_local_is_refused_as_on_stock(line):
     x = put(GRID, line, Shard(0)).requires_grad_()
-    assert assert_as_stock(lambda: (x * 1).to_local().mul_(2)) is RuntimeError
+    assert_as_stock(lambda: (x * 1).to_local().mul_(2), raises=RuntimeError)
 
 
 def test_bad_arguments_raise_stocks_errors_before_any_collective(line, square):
@@ -118,13 +118,15 @@ def test_bad_arguments_raise_stocks_errors_before_any_collective(line, square):
         lambda: DTensor.from_local(None, line),
         lambda: DTensor.from_local(GRID, line, [Shard(2)]),
         lambda: DTensor.from_local(GRID, line, [Shard(0)], shape=(8, 4)),
+        lambda: DTensor.from_local(GRID, line, [Shard(0)], shape=(2**70, 4), stride=(4, 1)),
         lambda: DTensor.from_local(GRID, square, [Partial(), Partial("max")]),
     ]
     for call in calls:
-        assert issubclass(assert_as_stock(call), Exception)
+        assert_as_stock(call, raises=Exception)
         with collectives() as issued, pytest.raises(Exception):  # noqa: B017
             call()
         assert not issued
+    assert not [reason for _, reason in dtensor_dispatch.stats().fallbacks if "a bug" in reason]
 
 
 @on_ranks(2)

@@ -6,10 +6,11 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dtensor_dispatch
-from support.dtensors import GRID, assert_as_stock, layouts, on_stock, put, replayed
+from dtensor_dispatch._stats import tallies
+from support.dtensors import GRID, agrees_with_stock, assert_as_stock, layouts, on_stock, put, replayed
 from support.ranks import on_ranks
 
 OPS = {
@@ -47,13 +48,16 @@ def gradients(function, *inputs):
 @on_ranks((2,), (2, 2))
 def test_every_kind_of_op_matches_stock(mesh, mode):
     dtensor_dispatch.enable(strict=True)
+    ran = set()
     for placements in layouts(mesh, 2)[:: 5 if mesh.ndim > 1 else 1]:
         with MODES[mode]():
             x, y = put(GRID, mesh, *placements), put(GRID.t() / 7, mesh, *placements[::-1])
             for name, op in OPS.items():
-                if not isinstance(assert_as_stock(lambda: op(x, y), note=(name, placements)), type):  # noqa: B023
+                if not agrees_with_stock(lambda: op(x, y), note=(name, placements)):  # noqa: B023
                     with replayed():
                         op(x, y)
+                    ran.add(name)
+    assert ran == set(OPS)
 
 
 @pytest.mark.parametrize("name", [name for name in OPS if name not in ("backward", "no tensor out")])
@@ -78,7 +82,7 @@ def test_written_arguments_are_returned_and_versioned(line):
 def test_writing_to_a_plain_scalar_is_left_to_stock(line):
     x = put(GRID, line, Replicate())
     assert_as_stock(lambda: torch.sum(x, (0, 1), out=torch.zeros(())).item())
-    assert_as_stock(lambda: torch.zeros(()).add_(x.sum()))
+    assert_as_stock(lambda: torch.zeros(()).add_(x.sum()), raises=AssertionError)
     reasons = {reason for _, reason in dtensor_dispatch.stats().fallbacks}
     assert reasons == {"the op writes to a plain tensor"}
 
@@ -94,16 +98,24 @@ def test_a_view_aliases_its_base(line):
 
 def test_conjugate_views_keep_their_bit(line):
     x = put(GRID * (1 + 2j), line, Shard(0))
-    assert_as_stock(lambda: [x.conj().is_conj(), x.conj().t().is_conj(), x.conj() * 2, x.conj().imag.is_neg()])
+    with replayed(misses=None):
+        assert_as_stock(lambda: [x.conj().is_conj(), x.conj().t().is_conj(), x.conj() * 2, x.conj().resolve_conj()])
+    assert x.conj().t().is_conj() and torch.equal((x.conj() * 2).to_local(), GRID[2:] * (2 - 4j))
+    assert_as_stock(lambda: x.conj().imag, raises=NotImplementedError)  # torch has no rule for a negative view
 
 
 def test_forward_mode_tangents_are_not_skipped(line):
-    def run():
+    def tangent():
         with torch.autograd.forward_ad.dual_level():
-            dual = torch.autograd.forward_ad.make_dual(put(GRID, line, Shard(0)), put(GRID, line, Shard(0)))
+            dual = torch.autograd.forward_ad.make_dual(put(GRID, line, Shard(0)), put(GRID + 1, line, Shard(0)))
             return torch.autograd.forward_ad.unpack_dual(dual.sin()).tangent
 
-    assert_as_stock(run)
+    # torch has no rule for this op, which it needs to give a DTensor a tangent.
+    with torch.library._scoped_library("aten", "FRAGMENT") as library:
+        torch.library.register_torch_dispatch("aten::_has_same_storage_numel", DTensor, lambda *_: True, lib=library)
+        assert_as_stock(tangent)
+        torch.testing.assert_close(tangent().to_local(), ((GRID + 1) * GRID.cos())[2:])
+    assert "aten.sin.default" in {tally.name for tally in tallies() if tally.hits}
 
 
 def test_tensors_from_either_side_mix(line):
@@ -119,7 +131,7 @@ def test_tensors_from_either_side_mix(line):
 def test_errors_are_stocks(line):
     x = put(GRID, line, Shard(0))
     for bad in (lambda: x + GRID, lambda: x @ x[:, :3].t(), lambda: x.view(5), x.nonzero, lambda: x.long().div_(2)):
-        assert issubclass(assert_as_stock(bad), Exception)
+        assert_as_stock(bad, raises=RuntimeError)
 
 
 def test_what_is_declined_is_counted_with_its_reason(line):

@@ -32,9 +32,9 @@ def test_every_pair_of_layouts(mesh, shape):
         x = put(whole, mesh, *source)
         for target in layouts(mesh, 2, partial=False, strided=mesh.ndim == 1):
             run = there_and_back(x, target, async_op=coin.random() < 0.3)
-            if not isinstance(assert_as_stock(run, times=1, note=(source, target)), type):
-                with replayed():
-                    run()
+            assert_as_stock(run, times=1, note=(source, target))
+            with replayed():
+                run()
 
 
 @on_ranks(2, 2)

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dtensor_dispatch
-from support.dtensors import assert_as_stock, on_stock, put, replayed
+from dtensor_dispatch._stats import tallies
+from support.dtensors import agrees_with_stock, assert_as_stock, on_stock, put, replayed
 from support.ranks import on_ranks
 
 aten = torch.ops.aten
@@ -43,8 +44,39 @@ OPS = {
     "embedding": (lambda n, ids, table: F.embedding(torch.zeros_like(ids, dtype=torch.long), table), "ab", "cd"),
     "boundary": (lambda n, x: (x.redistribute(placements=[Shard(1)] * x.device_mesh.ndim), x.full_tensor()), "ab"),
 }
+# The ops that must be seen to run at a new size without torch being asked. An identity op, such as `detach`, would
+# be resized whatever became of them.
+RESIZED = {
+    "add": "add",
+    "add, any sizes": "add",
+    "in place": "mul_",
+    "where": "where pow",
+    "cast": "_to_copy zeros_like",
+    "mm": "mm",
+    "mm, any sizes": "mm",
+    "bmm": "bmm",
+    "linear": "addmm",
+    "reductions": "sum mean amax linalg_vector_norm",
+    "softmax": "_softmax _log_softmax",
+    "layer_norm": "native_layer_norm",
+    "rms_norm": "rsqrt",
+    "transposes": "transpose permute unsqueeze squeeze",
+    "flatten": "view",
+    "flatten and back": "view",
+    "regroup": "view",
+    "expand": "expand",
+    "slice": "slice",
+    "select": "select",
+    "cat": "cat stack",
+    "split": "split split_with_sizes",
+    "new": "new_ones",
+    "embedding": "embedding",
+    "boundary": "redistribute",
+}
 # torch's sharding rule for views never returns for some empty shapes, so these ops get none.
 FLATTENING = ("linear", "flatten", "flatten and back", "regroup")
+# The sizes that must be equal for these to run at all.
+FITTING = {"add, any sizes": {"c": "a", "d": "b"}, "mm, any sizes": {"c": "b"}}
 SIZES = [0, 1, 1, 2, 2, 3, 4, 4, 5, 6, 6, 8, 8, 10, 12, 12]
 
 
@@ -69,40 +101,71 @@ def with_gradients(op, sizes, operands):
     return results, flat and torch.autograd.grad(flat, leaves, [r.detach() for r in flat], allow_unused=True)
 
 
+def fitted(name, sizes):
+    return sizes | {letter: sizes[other] for letter, other in FITTING.get(name, {}).items()}
+
+
+def resized_ops():
+    return {tally.name.removeprefix("aten.").partition(".")[0] for tally in tallies() if tally.resized}
+
+
+def compare(op, sizes, operands, values, note):
+    """Return the ops that were resized in the call, or None if it raises."""
+    dtensor_dispatch.reset_stats()
+    raised = agrees_with_stock(lambda: with_gradients(op, sizes, operands), 1, values, note)
+    return None if raised else resized_ops()
+
+
 def compare_across_sizes(mesh, name, styles, values):
+    """Yield what `compare` returns for each call."""
     op, *shapes = OPS[name]
     rng = random.Random(name)
     for style in range(styles * ROUNDS):
         sizes = {letter: rng.choice(SIZES) for letter in "abcd"}
+        sizes = sizes if style % 2 else fitted(name, sizes)
         for _ in range(5):
             if name in FLATTENING:
                 sizes = {letter: max(size, 1) for letter, size in sizes.items()}
             with on_stock():
                 operands = [operand(shape, sizes, mesh, f"{name}{style}{i}") for i, shape in enumerate(shapes)]
-            note = name, sizes, [(x.placements, x.stride()) for x in operands]
-            assert_as_stock(lambda: with_gradients(op, sizes, operands), 1, values, note)  # noqa: B023
+            yield compare(op, sizes, operands, values, (name, sizes, [(x.placements, x.stride()) for x in operands]))
             # Mostly stay in the class, and sometimes step over one of its edges.
             letter = rng.choice("abcd")
             sizes = sizes | {letter: sizes[letter] + 4 * rng.randint(1, 3) if rng.random() < 0.7 else rng.choice(SIZES)}
 
 
+def assert_is_resized(mesh, name, values):
+    """Random sizes may all be rejected, or need a redistribution. These two are of one class, and do neither."""
+    op, *shapes = OPS[name]
+    dtensor_dispatch.clear_cache()
+    for scale in (1, 5):
+        sizes = fitted(name, {"a": 8 * scale, "b": 12 * scale, "c": 4 * scale, "d": 6 * scale})
+        first = Shard(1) if name == "boundary" else Replicate()
+        with on_stock():
+            operands = [put(torch.randn([sizes.get(x, 1) for x in shape]), mesh, first) for shape in shapes]
+        resized = compare(op, sizes, operands, values, (name, sizes))
+    assert resized >= set(RESIZED[name].split()), (name, resized)
+
+
 @pytest.mark.parametrize("name", OPS)
 def test_resized_plans_have_stocks_layouts_strides_errors_and_collectives(line, square, name):
-    compare_across_sizes(line, name, 5, values=False)
-    compare_across_sizes(square, name, 1, values=False)
-    assert dtensor_dispatch.stats().resized
+    assert_is_resized(line, name, values=False)
+    calls = [*compare_across_sizes(line, name, 5, values=False), *compare_across_sizes(square, name, 1, values=False)]
+    assert sum(resized is not None for resized in calls) >= 3
 
 
 @on_ranks(2)
 def test_resized_plans_have_stocks_values(mesh):
     dtensor_dispatch.enable(strict=True)
+    calls = []
     for name in OPS:
-        compare_across_sizes(mesh, name, 1, values=True)
-    assert dtensor_dispatch.stats().resized > 100
+        assert_is_resized(mesh, name, values=True)
+        calls += compare_across_sizes(mesh, name, 1, values=True)
+    assert sum(resized is not None for resized in calls) > len(calls) / 2
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
-def test_a_transformer_block_does_not_miss_on_a_new_length(line, mode):
+def test_a_transformer_block_on_a_new_length_asks_torch_only_how_to_redistribute(line, mode):
     def block(length):
         x = DTensor.from_local(torch.randn(3, length, 16, requires_grad=torch.is_grad_enabled()), line)
         weight = DTensor.from_local(torch.randn(24, 16), line, [Shard(0)])
@@ -116,8 +179,10 @@ def test_a_transformer_block_does_not_miss_on_a_new_length(line, mode):
 
     with mode():
         block(50), block(70)
-        with replayed():
+        with replayed(misses=None):
             block(110)
+    redistributions = {"full_tensor", "from_local backward"} if mode is torch.enable_grad else {"full_tensor"}
+    assert {tally.name: tally.misses for tally in tallies() if tally.misses} == dict.fromkeys(redistributions, 1)
 
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
@@ -131,7 +196,7 @@ def test_the_attention_kernels_of_accelerators_on_meta_tensors(line, kernel):
         return results, torch.autograd.grad(results[0], leaves, results[0].detach())
 
     for lengths in [(10, 14), (18, 22), (32, 48), (64, 80), (1, 7), (1, 9), (40, 40), (70, 70), (70, 14)]:
-        assert isinstance(assert_as_stock(lambda: attend(*lengths), 1, False, lengths), list)  # noqa: B023
+        assert_as_stock(lambda: attend(*lengths), 1, False, lengths)  # noqa: B023
     with replayed():
         attend(110, 114)
 

@@ -114,14 +114,42 @@ def first_difference(ours, stock, path=""):
     return f"at {path or 'the top'} we give {ours}, and stock gives {stock}"
 
 
-def assert_as_stock(run, times=2, values=True, note=None):
+def agrees_with_stock(run, times=2, values=True, note=None):
+    """Assert that we do what stock does, be that to raise. Return the class of its exception, or None.
+
+    Two sides that both raise have compared nothing, so the caller must see to it that enough calls ran.
+    """
     with on_stock():
         expected = outcome(run, values)
     for _ in range(times):
         got = outcome(run, values)
         if got != expected:
             raise AssertionError(f"{note}: {first_difference(got, expected)}")
-    return expected[0]
+    return expected[0] if isinstance(expected[0], type) and issubclass(expected[0], Exception) else None
+
+
+def assert_as_stock(run, times=2, values=True, note=None, raises=None):
+    """Both sides must give the same result, or with `raises`, the same exception of that class."""
+    raised = agrees_with_stock(run, times, values, note)
+    if raised and not raises:
+        run()  # for its traceback
+    assert issubclass(raised, raises) if raised and raises else raised is raises, f"{note}: {raised}, not {raises}"
+
+
+def counts():
+    """Hits, misses and fallbacks since the last call of this."""
+    stats = dtensor_dispatch.stats()
+    dtensor_dispatch.reset_stats()
+    return stats.hits, stats.misses, sum(stats.fallbacks.values())
+
+
+@contextlib.contextmanager
+def declined(reason):
+    """Assert that a call in the block went to stock, and for a reason with these words."""
+    dtensor_dispatch.reset_stats()
+    yield
+    fallbacks = dtensor_dispatch.stats().fallbacks
+    assert any(reason in given for _, given in fallbacks), fallbacks
 
 
 def assert_equals_plain(got, expected):

@@ -1,6 +1,6 @@
 """Plans for the boundary: from_local, to_local and redistribute, forward and backward.
 
-A planner raises for arguments that it does not expect. The call then goes to stock.
+Where torch or dtensor-core rejects the arguments, a planner lets that out. The call then goes to stock.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from . import _specs, _torch
 from ._core import Layout, Opaque, Partial, Placement, Replicate, Spec, bridge
 
 Placements = Sequence[Any]  # torch's
+INVALID = "the arguments are not valid"
 
 
 class Crossing(NamedTuple):
@@ -24,6 +25,7 @@ class Crossing(NamedTuple):
     async_op: bool = False
     backward: "_FromLocal | _ToLocal | _Redistribute | None" = None
     refusal: str | None = None
+    lasting: bool = True  # whether it may be cached
 
 
 class StockContext:
@@ -49,10 +51,12 @@ def from_local(
     placements = _without_negative_dims(
         [_torch.REPLICATE] * mesh.ndim if placements is None else placements, local.dim()
     )
-    _torch.assert_no_mixed_partial_types(placements)
+    if len(placements) > 1:
+        _torch.assert_no_mixed_partial_types(placements)
     if not shape and not stride:
-        shape, stride = map(tuple, _torch.compute_global_tensor_info(local, mesh, placements))
-    assert shape is not None and stride is not None
+        shape, stride = _torch.global_shape_and_stride(local, mesh, placements)
+    if shape is None or stride is None:
+        return Crossing(refusal=INVALID)
     output = Spec(_layout(mesh, placements), shape, stride, bridge.dtype_from_torch(local.dtype))
     return Crossing(output, backward=_FromLocal(placements, _optional_tuple(grad_placements)))
 
@@ -65,11 +69,13 @@ def redistribute(
     spec: Spec,
     dtype: torch.dtype,
     mesh: _torch.DeviceMesh,
-    placements: Placements,
+    placements: Placements | None,
     async_op: bool,
     forward_dtype: torch.dtype | None,
     backward_dtype: torch.dtype | None,
 ) -> Crossing:
+    if placements is None:
+        return Crossing(refusal=INVALID)
     target = _layout(mesh, _without_negative_dims(placements, len(spec.shape)))
     if target.mesh is not spec.layout.mesh:
         return Crossing(refusal="the tensor lies on another mesh")
@@ -138,7 +144,7 @@ class _ToLocal:
             and _alike(local.shape, local.stride(), self.local_stride)
             and _alike(spec.shape, self.local_stride, spec.stride)
         )
-        stride = spec.stride if keeps_strides else tuple(_torch.compute_global_tensor_info(local, mesh, placements)[1])
+        stride = spec.stride if keeps_strides else _torch.global_shape_and_stride(local, mesh, placements)[1]
         return from_local(local, mesh, wanted, spec.shape, stride, None)._replace(backward=None)
 
     def context(self, mesh: _torch.DeviceMesh) -> StockContext:

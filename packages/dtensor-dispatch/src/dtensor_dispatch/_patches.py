@@ -1,17 +1,32 @@
 """The attributes of torch's that are replaced while we are on."""
 
+import contextlib
 import functools
 import gc
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from . import _scope, _torch
+from . import _bypassed, _scope, _torch
 
 _BOUNDARY = ("from_local", "to_local", "redistribute", "full_tensor")
 _ALWAYS_SERVED = ("aten::", "prims::", "_c10d_functional::")
+_AUTOGRAD_FUNCTIONS = (
+    ("from_local", _torch.FromTorchTensor),
+    ("to_local", _torch.ToTorchTensor),
+    ("redistribute", _torch.Redistribute),
+    ("redistribute", _torch.NestedRedistribute),
+)
+_INHERITED = object()  # the owner had no attribute of its own
+
+
+class _Applied(NamedTuple):
+    owner: object
+    name: str
+    value: object
+    original: Any
 
 
 class _Rules(dict[Any, Any]):
@@ -38,35 +53,41 @@ for _name in ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem"
 class Patches:
     def __init__(self, native: ModuleType, clear_cache: Callable[[], None]) -> None:
         self._native, self._clear_cache = native, clear_cache
-        self._originals: list[_torch.Patch] = []
+        self._applied: list[_Applied] = []
+        self._stock_attributes: dict[str, Any] = {}  # of DTensor, as they were before we first replaced them
+        self._follows_libraries = False
         for name in _torch.all_op_names():
             if name.startswith(_ALWAYS_SERVED):
                 native.install_kernel(*name.partition(".")[::2])
-        for name in _BOUNDARY:
-            ours, stock = getattr(native, name), getattr(_torch.DTensor, name)
-            for attribute in ("__module__", "__qualname__", "__doc__"):
-                setattr(ours, attribute, getattr(stock, attribute))
-            # Dynamo cannot read compiled code, so it puts the call in the graph, as it does torch's.
-            torch.compiler.allow_in_graph(ours)  # type: ignore[no-untyped-call]
-        # Dynamo finds this one by name, and would find ours, but the user may have imported it earlier.
-        torch.compiler.allow_in_graph(_torch.stock_from_local)  # type: ignore[no-untyped-call]
+        _bypassed.ours[:] = [getattr(native, name) for name in _BOUNDARY]
 
     def apply(self) -> None:
-        for owner, name, value in self._replacements():
-            self._originals.append((owner, name, vars(owner)[name]))
-            setattr(owner, name, value)
-        gc.callbacks.append(self._before_collection)
+        try:
+            gc.callbacks.append(self._native.before_collection)
+            for owner, name, value in self._replacements():
+                self._applied.append(_Applied(owner, name, value, vars(owner).get(name, _INHERITED)))
+                setattr(owner, name, value)
+            for name in _BOUNDARY:
+                self._replace_boundary(name)
+        except BaseException:
+            self.undo()
+            raise
 
     def undo(self) -> None:
-        gc.callbacks.remove(self._before_collection)
-        while self._originals:
-            owner, name, original = self._originals.pop()
-            if isinstance(original, dict):
-                rules = dict(getattr(owner, name))
-                original.update(rules)
-                for op in original.keys() - rules.keys():
-                    del original[op]
-            setattr(owner, name, original)
+        """What someone else has put in front of ours stays. Ours then passes their calls on to torch."""
+        for name, stock in self._stock_attributes.items():
+            current = vars(_torch.DTensor).get(name)
+            if _bypassed.is_ours(current) or isinstance(current, self._native.StaticFromLocal):
+                setattr(_torch.DTensor, name, stock)
+        while self._applied:
+            owner, name, value, original = self._applied[-1]
+            if vars(owner).get(name) is value:
+                if isinstance(value, _Rules):
+                    _copy_rules(value, original)
+                delattr(owner, name) if original is _INHERITED else setattr(owner, name, original)
+            self._applied.pop()
+        with contextlib.suppress(ValueError):
+            gc.callbacks.remove(self._native.before_collection)
 
     def _replacements(self) -> Iterator[_torch.Patch]:
         yield from _scope.patches()
@@ -78,10 +99,29 @@ class Patches:
             yield _torch.propagator, table, rules
         for owner, name in _torch.CACHE_CLEARERS:
             yield owner, name, self._also_clearing_ours(getattr(owner, name))
-        # Removable once torch's own boundary is native.
-        for name in _BOUNDARY:
-            function = getattr(self._native, name)
-            yield _torch.DTensor, name, staticmethod(function) if name == "from_local" else function
+        # These only count. torch makes a node for each forward, and applies it for each backward.
+        counting = self._native.counting_as_fallback
+        for name, function in _AUTOGRAD_FUNCTIONS:
+            node = _torch.node_class(function)
+            yield node, "__init__", counting(name, "torch's own function was called", node.__init__)
+            yield node, "apply", counting(f"{name} backward", "the forward went to torch", node.apply)
+
+    def _replace_boundary(self, name: str) -> None:
+        """Removable once torch's own boundary is native. Someone else's patch is left in place."""
+        ours, current = getattr(self._native, name), vars(_torch.DTensor).get(name)
+        if _bypassed.is_patch(name, current):
+            return
+        if name not in self._stock_attributes:
+            stock = _torch.stock_boundary[name] = _bypassed.function_in(current)
+            self._stock_attributes[name] = current
+            for attribute in ("__module__", "__qualname__", "__doc__"):
+                setattr(ours, attribute, getattr(stock, attribute))
+            # Dynamo cannot read compiled code, so it puts the call in the graph, as it does torch's.
+            torch.compiler.allow_in_graph(ours)  # type: ignore[no-untyped-call]
+            if name == "from_local":  # Dynamo looks this one up by name, and from now on would find ours
+                torch.compiler.allow_in_graph(stock)  # type: ignore[no-untyped-call]
+        is_static = name == "from_local"
+        setattr(_torch.DTensor, name, self._native.StaticFromLocal(_torch.stock_boundary[name]) if is_static else ours)
 
     def _rules_changed(self, new_ops: Iterable[_torch.Op]) -> None:
         self._serve(new_ops)
@@ -90,7 +130,23 @@ class Patches:
     def _serve(self, ops: Iterable[_torch.Op]) -> None:
         for op in ops:
             if op.namespace != "aten":
+                self._follow_libraries()
                 self._native.install_kernel(*op.name().partition(".")[::2])
+
+    def _follow_libraries(self) -> None:
+        """Take our kernel off a custom op when its library is destroyed. Like the kernels, this outlasts `undo`."""
+        if self._follows_libraries:
+            return
+        self._follows_libraries = True
+        stock, remove_kernel = getattr(*_torch.AFTER_OPS_ARE_UNDEFINED), self._native.remove_kernel
+
+        @functools.wraps(stock)
+        def after_ops_are_undefined(names: Iterable[str]) -> Any:
+            for name in names:
+                remove_kernel(*name.partition(".")[::2])
+            return stock(names)
+
+        setattr(*_torch.AFTER_OPS_ARE_UNDEFINED, after_ops_are_undefined)
 
     def _also_clearing_ours(self, clear: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(clear)
@@ -100,6 +156,10 @@ class Patches:
 
         return both
 
-    def _before_collection(self, phase: str, info: dict[str, int]) -> None:
-        if info["generation"] == 2 and phase == "start":
-            self._native.release_specs()
+
+def _copy_rules(source: dict[Any, Any], target: dict[Any, Any]) -> None:
+    """Without emptying `target`, which another thread may be reading."""
+    rules = dict(source)
+    target.update(rules)
+    for op in target.keys() - rules.keys():
+        del target[op]

@@ -8,9 +8,11 @@ from typing import Any
 import torch.distributed as dist
 
 from . import _crossings, _stacks, _templates, _torch
+from ._bypassed import BYPASSED, is_patch
 from ._core import Spec, local_shape
 from ._crossings import Crossing, backward_on_stock, stock_context
 from ._decisions import Decision, Question
+from ._failures import Failure, attempt, raise_own_bugs
 from ._families import Pinned, no_new_sizes, read_sizes
 from ._propagation import ask_torch, python_arguments
 from ._routes import move_label, move_on_stock, route
@@ -20,6 +22,7 @@ from ._templates import ShapeClass, shard_counts
 from ._verify import verify_crossing, verify_op, verify_route
 
 __all__ = [
+    "BYPASSED",
     "Pinned",
     "Question",
     "Spec",
@@ -27,6 +30,7 @@ __all__ = [
     "decompose",
     "dtype_named",
     "identify",
+    "is_patch",
     "layout_attributes",
     "local_shape",
     "memory",
@@ -35,6 +39,7 @@ __all__ = [
     "no_new_sizes",
     "plan_crossing",
     "plan_op",
+    "raise_own_bugs",
     "read_sizes",
     "replicated_spec",
     "route",
@@ -97,11 +102,10 @@ def _remembered(question: Question) -> tuple[Decision, bool]:
 
 def plan_crossing(name: str, arguments: tuple[Any, ...]) -> tuple[Crossing, bool]:
     """The crossing, and whether only its sizes are new."""
-    try:
-        with _torch.without_torch_function():
-            crossing: Crossing = getattr(_crossings, name)(*arguments)
-    except Exception:
-        return Crossing(refusal="the arguments are not valid"), False
+    with _torch.without_torch_function():
+        crossing: Crossing | Failure = attempt(lambda: getattr(_crossings, name)(*arguments), _crossings.INVALID)
+    if isinstance(crossing, Failure):
+        return Crossing(refusal=crossing.reason, lasting=False), False
     source, target = crossing.move or (None, None)
     layouts = source and source.layout, target, crossing.output and crossing.output.layout
     key: Any = name, type(arguments[0].backward) if name == "backward" else None, layouts

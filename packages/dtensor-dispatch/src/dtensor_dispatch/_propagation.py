@@ -10,10 +10,12 @@ import torch
 from . import _scope, _specs, _torch
 from ._core import Layout, Spec, bridge
 from ._decisions import Decision, Question
+from ._failures import Failure, attempt
 
+_LAYOUTS = ("strided", "sparse_coo", "sparse_csr", "_mkldnn", "sparse_csc", "sparse_bsr", "sparse_bsc", "jagged")
 # The dispatcher passes these as integers, in the order of their C++ enums.
 _ENUMS = {
-    "Layout": (torch.strided, torch.sparse_coo, torch.sparse_csr),
+    "Layout": tuple(getattr(torch, name) for name in _LAYOUTS),
     "MemoryFormat": (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d),
 }
 
@@ -40,20 +42,23 @@ _per_thread = _PerThread()
 
 def ask_torch(question: Question, known_output: Spec | None = None) -> Answer:
     """The shape, strides and dtype of `known_output`, if given, save inferring them with fake tensors."""
-    op = question.signature.op
     with _scope.planning() as scope, _torch.without_torch_function():
-        try:
-            schema = _schema(question)
-            sharding = _propagator(schema, known_output, scope).propagate_op_sharding_non_cached(schema)
-            decision = _read(question, schema, sharding)
-        except _Refused as refusal:
-            decision = Decision(refusal=str(refusal))
-        except Exception as error:
-            if not isinstance(error, NotImplementedError) or not _torch.has_kernel(op, "CompositeImplicitAutograd"):
-                # Nothing has run yet, so stock can raise this in its own words.
-                return Answer(Decision(refusal="torch's sharding propagation raises", lasting=False))
-            decision = Decision(decomposes=True)
+        decision = attempt(lambda: _decide(question, known_output, scope), "torch's sharding propagation raises")
+    if isinstance(decision, Failure):
+        has_no_rule = decision.rejection is not None and issubclass(decision.rejection, NotImplementedError)
+        if not has_no_rule or not _torch.has_kernel(question.signature.op, "CompositeImplicitAutograd"):
+            return Answer(Decision(refusal=decision.reason, lasting=False))
+        decision = Decision(decomposes=True)
     return Answer(decision, not scope.size_dependent)
+
+
+def _decide(question: Question, known_output: Spec | None, scope: _scope.Scope) -> Decision:
+    try:
+        schema = _schema(question)
+        sharding = _propagator(schema, known_output, scope).propagate_op_sharding_non_cached(schema)
+        return _read(question, schema, sharding)
+    except _Refused as refusal:
+        return Decision(refusal=str(refusal))
 
 
 def python_arguments(op: _torch.Op, values: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -63,6 +68,8 @@ def python_arguments(op: _torch.Op, values: list[Any]) -> tuple[tuple[Any, ...],
         default = parameter.default_value
         is_default = parameter.has_default_value() and type(value) is type(default) and value == default
         names = _ENUMS.get(str(parameter.real_type).removeprefix("Optional[").rstrip("]"))
+        if names and isinstance(value, int) and not 0 <= value < len(names):
+            raise _Refused("an argument is not a layout or a memory format")
         argument = names[value] if names and isinstance(value, int) else value
         if not parameter.kwarg_only:
             args.append(argument)
@@ -110,6 +117,8 @@ def _read(question: Question, schema: _torch.OpSchema, sharding: Any) -> Decisio
         return Decision(outputs)
     wanted = sharding.redistribute_schema
     local_op = None if wanted.op is schema.op else wanted.op
+    if local_op is not None and local_op.namespace != "aten":
+        raise _Refused("the rule runs a custom op in place of this one")  # which may be freed under the plan
     rewrites = tuple(_rewrites(schema, wanted)) if sharding.use_val_from_redistribute_schema else ()
     return Decision(outputs, _targets(question, schema, wanted), rewrites, local_op)
 
@@ -134,7 +143,10 @@ def _targets(question: Question, schema: _torch.OpSchema, wanted: _torch.OpSchem
     targets: list[Layout | None] = []
     # torch may have flattened the lists, so only the order of the wanted specs can be trusted.
     given = [(index, spec) for index, value in enumerate(schema.args_schema) for spec in _specs_in(value)]
-    for (index, spec), needed in zip(given, _specs_in(wanted.args_schema), strict=True):
+    needs = list(_specs_in(wanted.args_schema))
+    if len(needs) != len(given):
+        raise _Refused("the rule asks for other operands than the call has")
+    for (index, spec), needed in zip(given, needs, strict=True):
         if spec != needed and index in question.signature.written:
             raise _Refused("the op would write to a redistributed copy")
         if spec.mesh != needed.mesh:

@@ -36,7 +36,7 @@ def _facts() -> dict[str, Any]:
     used.sort(key=lambda tally: (-tally.hits - tally.misses - sum(tally.fallbacks.values()), tally.name))
     moves = [
         {"op": tally.name, "from": source, "to": target, "count": count, "bytes": tally.moved_bytes[source, target]}
-        for tally in used
+        for tally in tallies()
         for (source, target), count in tally.moves.copy().items()
     ]
     return {

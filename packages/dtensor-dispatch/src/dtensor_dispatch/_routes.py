@@ -6,6 +6,7 @@ import torch
 
 from . import _scope, _specs, _torch
 from ._core import Layout, Opaque, Partial, Spec, bridge, local_shape
+from ._failures import Failure, attempt
 from ._steps import Axis, Step, Steps, Unsupported
 
 
@@ -13,15 +14,18 @@ class Route(NamedTuple):
     local_shape: tuple[int, ...] = ()  # that the steps expect
     steps: tuple[Step, ...] = ()
     refusal: str | None = None
+    lasting: bool = True  # whether it may be cached
 
 
 def route(source: Spec, target: Layout, mesh: _torch.DeviceMesh) -> Route:
-    try:
-        return _route(source, target, mesh)
-    except Unsupported as reason:
-        return Route(refusal=str(reason))
-    except Exception:
-        return Route(refusal="torch's redistribution planner raises")
+    def plan() -> Route:
+        try:
+            return _route(source, target, mesh)
+        except Unsupported as reason:
+            return Route(refusal=str(reason))
+
+    found = attempt(plan, "torch's redistribution planner raises")
+    return Route(refusal=found.reason, lasting=False) if isinstance(found, Failure) else found
 
 
 def _route(source: Spec, target: Layout, mesh: _torch.DeviceMesh) -> Route:

@@ -1,7 +1,7 @@
 """What an op's schema and sharding rule say about every call of it."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ _PASSES_NUMBERS = _families.names("""
     elu_backward hardtanh_backward softplus_backward threshold floor_divide
 """)
 _NUMBER_TYPES = frozenset({"number", "float", "Tensor"})
+_TENSOR_RESULTS = frozenset({"Tensor", "Optional[Tensor]", "List[Tensor]"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,7 @@ class Signature:
     shares_storage: bool = False
     reshapes_in_place: bool = False
     family: _families.Family | None = None
+    dispatch_rules: dict[type, Any] = field(default_factory=dict)  # torch's own table, which may change
 
     def decomposes_in_python(self) -> bool:
         return _torch.has_python_decomposition(self.op)
@@ -79,6 +81,7 @@ def signature(name: str, overload: str) -> Signature:
         shares_storage=aliases_first and any(_aliases(arguments[0], r) and _is_tensor(r) for r in results),
         reshapes_in_place=torch.Tag.inplace_view in op.tags,
         family=_families.family(op, stem, pointwise) if known else None,
+        dispatch_rules=_torch.dispatch_rules(op),
     )
 
 
@@ -118,4 +121,6 @@ def _refusal(op: _torch.Op, written: tuple[int, ...], returned: tuple[int, ...])
         return "the op writes its results to a list"
     if len(results) > 1 and any(str(result.type).startswith("List[") for result in results):
         return "the op returns a list among other results"
+    if any("Tensor" in str(result.type) and str(result.type) not in _TENSOR_RESULTS for result in results):
+        return "the op returns tensors in a nested container"
     return None

@@ -9,7 +9,6 @@ _SUFFIXES = (".pyx", ".pxi", ".pxd", ".h")
 _DIRECTIVES = {
     "language_level": 3,
     "auto_pickle": False,
-    "boundscheck": False,
     "wraparound": False,
     "cdivision": True,
     "emit_code_comments": False,

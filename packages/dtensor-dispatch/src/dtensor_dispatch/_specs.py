@@ -7,6 +7,7 @@ import torch
 
 from . import _torch
 from ._core import Layout, Replicate, Spec, bridge
+from ._failures import Failure, attempt
 
 _KNOWN = (_torch.Replicate, _torch.Shard, _torch.Partial, _torch.StridedShard, *_torch.STATELESS_PLACEMENTS)
 dtype_named = functools.cache(bridge.dtype_to_torch)
@@ -22,10 +23,8 @@ def identify(torch_spec: _torch.DTensorSpec) -> Spec | str:
         return "the mesh is a subclass"
     if torch_spec.mesh.get_coordinate() is None:
         return "this rank is not in the mesh"
-    try:
-        return bridge.spec_from_torch(torch_spec)
-    except (TypeError, ValueError):
-        return "the spec is symbolic or inconsistent"
+    spec = attempt(lambda: bridge.spec_from_torch(torch_spec), "the spec is symbolic or inconsistent")
+    return spec.reason if isinstance(spec, Failure) else spec
 
 
 def replicated_spec(tensor: torch.Tensor, device_mesh: _torch.DeviceMesh) -> Spec:

@@ -110,6 +110,7 @@ def _try_to_start(strict: bool, verify: bool, stacklevel: int) -> bool:
     if not state.on:
         state.patches.apply()
     state.verify |= bool(verify)
+    state.planner.raise_own_bugs(state.verify)
     state.native.switch(True, state.verify)
     state.on = True
     return True
@@ -134,6 +135,9 @@ def _load() -> None:
     if owner != __package__:
         raise Unavailable(f"another copy, {owner}, already serves this process", "This one stands aside; use that one.")
     native = _build.load()
+    if misread := native.misread_memory(_torch):
+        cause = f"{misread} is not laid out in memory as the native module expects"
+        raise Unavailable(cause, "Undo whatever changed it, or use an official build of torch.")
     if vars(_torch.dispatcher).setdefault(_OWNER, __package__) != __package__:
         return _load()
     native.install(_torch, _planner)

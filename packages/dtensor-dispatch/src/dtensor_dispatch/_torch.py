@@ -11,20 +11,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._library import simple_registry
 from torch._prims_common import check_contiguous_sizes_strides
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _api, _collective_utils, _sharding_prop
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _collective_utils, _sharding_prop, _utils
+from torch.distributed.tensor import _api as tensor_api
+from torch.distributed.tensor import _dispatch as op_dispatch
 from torch.distributed.tensor import _redistribute as redistribution
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._op_schema import OpSchema
 from torch.distributed.tensor._ops import _math_ops
-from torch.distributed.tensor._utils import (
-    ExplicitRedistributionContext,
-    assert_no_mixed_partial_types,
-    compute_global_tensor_info,
-)
+from torch.distributed.tensor._utils import ExplicitRedistributionContext, assert_no_mixed_partial_types
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
 __all__ = [
@@ -41,8 +40,9 @@ __all__ = [
     "TensorMeta",
     "assert_no_mixed_partial_types",
     "check_contiguous_sizes_strides",
-    "compute_global_tensor_info",
+    "op_dispatch",
     "redistribution",
+    "tensor_api",
     "torch",
 ]
 
@@ -63,16 +63,17 @@ CACHE_CLEARERS = (
     (torch._C, "_clear_DTensor_sharding_propagator_cache"),
     (type(propagator.propagate_op_sharding), "cache_clear"),
 )
+# torch.library calls this with the names of the ops that a library defined, once it is destroyed.
+AFTER_OPS_ARE_UNDEFINED = (torch.library, "_clear_torch_ops_cache")
 SPEC_FIELDS = ("mesh", "placements", "tensor_meta", "shard_order", "use_strided_shard_as_shard_order", "_hash")
 STATELESS_PLACEMENTS = (_math_ops._NormPartial,)
 
-stock_from_local: Any = DTensor.from_local
-stock_to_local: Any = DTensor.to_local
-stock_redistribute: Any = DTensor.redistribute
-stock_full_tensor: Any = DTensor.full_tensor
-FromTorchTensor: Any = _api._FromTorchTensor
-ToTorchTensor: Any = _api._ToTorchTensor
+# The boundary functions that ours stand in front of, by name. _patches.py fills this in.
+stock_boundary: dict[str, Any] = {}
+FromTorchTensor: Any = tensor_api._FromTorchTensor
+ToTorchTensor: Any = tensor_api._ToTorchTensor
 Redistribute: Any = redistribution.Redistribute
+NestedRedistribute: Any = redistribution.NestedRedistribute
 
 # From 2.14, the gradient of to_local keeps the DTensor's strides when they fit it.
 TO_LOCAL_KEEPS_STRIDES = "local_tensor_stride" in ToTorchTensor.forward.__code__.co_names
@@ -92,6 +93,23 @@ def has_kernel(op: Op, key: str) -> bool:
 
 def has_python_decomposition(op: Op) -> bool:
     return torch._C.DispatchKey.CompositeImplicitAutograd in op.py_kernels
+
+
+def dispatch_rules(op: Op) -> dict[type, Any]:
+    """The op's rules from `torch.library.register_torch_dispatch`, by class. The dict is never replaced."""
+    return simple_registry.singleton.find(op.__qualname__).torch_dispatch_rules._data
+
+
+def node_class(function: Any) -> Any:
+    """The class of the `ctx` of an autograd function, which is also its node in the graph."""
+    return function._backward_cls
+
+
+def global_shape_and_stride(
+    local: torch.Tensor, mesh: DeviceMesh, placements: Any
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    shape, stride = _utils.compute_global_tensor_info(local, mesh, placements)
+    return tuple(shape), tuple(stride)
 
 
 def is_random(op: Op) -> bool:

@@ -27,7 +27,7 @@ def verify_crossing(name: str, arguments: tuple[Any, ...], replayed: _crossings.
         fresh = getattr(_crossings, name)(*arguments)
         if name == "from_local":  # which only makes a view, so torch's own can run
             local, mesh, placements, shape, stride, _ = arguments
-            made = _torch.stock_from_local(local, mesh, placements, shape=shape, stride=stride)
+            made = _torch.stock_boundary["from_local"](local, mesh, placements, shape=shape, stride=stride)
             fresh = fresh._replace(output=_specs.identify(made._spec))
     _compare(name, replayed, fresh)
 

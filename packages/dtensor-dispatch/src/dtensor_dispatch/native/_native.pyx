@@ -5,7 +5,8 @@
 
 cimport cython
 from cpython.dict cimport PyDict_Next
-from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.weakref cimport PyWeakref_NewRef
 from cython.operator cimport dereference
@@ -20,10 +21,14 @@ from libtorch cimport (
     Digest, HashMap, Ints, IValue, Op, Partial, Shard, Stack, StridedShard, Tensor, Values, default_dtype, grad_mode,
     implicit_replication, inference_mode,
 )
-from shim cimport Few, Key, Ref, object_of, observed, slot, tensor_of
+from shim cimport (
+    ASKED, CACHED, DECLINED, RESIZED, UNCOUNTED, WITH_MODE, Few, Key, Ref, Served, object_of, observed, slot, tensor_of,
+)
 
 include "hooks.pxi"
+include "memory.pxi"
 include "tally.pxi"
+include "patched.pxi"
 include "table.pxi"
 include "specs.pxi"
 include "sites.pxi"
@@ -38,7 +43,9 @@ include "boundary.pxi"
 
 
 def install(torch_names, planner):
+    """Call only after `misread_memory` has found nothing."""
     bind(torch_names, planner)
+    watch_for_patches()
     shim.register_node_types()
     shim.serve_dtensors = serve_op
     shim.serve_pending = serve_op_on_pending
@@ -48,6 +55,10 @@ def install(torch_names, planner):
 
 def install_kernel(str name, str overload):
     shim.install_kernel(name.encode(), overload.encode())
+
+
+def remove_kernel(str name, str overload):
+    shim.remove_kernel(name.encode(), overload.encode())
 
 
 def switch(bint on, bint verify):

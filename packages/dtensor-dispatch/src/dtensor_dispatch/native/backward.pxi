@@ -1,6 +1,8 @@
 # What the boundary's autograd nodes run. `forward` is the crossing that recorded the node.
 
 cdef object backward(forward, mesh, grad):
+    cdef shim.OneCall one_call
+    one_call.enter()
     result = try_backward(<Crossing>forward, mesh, grad) if shim.switched_on else None
     return ask("backward_on_stock", ((<Crossing>forward).record, mesh, grad)) if result is None else result
 
@@ -13,19 +15,19 @@ cdef object try_backward(Crossing forward, mesh, grad):
     cdef Tally tally = <Tally>backward_tallies[<int>forward.direction]
     cdef Key key
     cdef Ref spec, grad_mesh
-    cdef Origin origin = CACHED
     write_pair(key, BACKWARD, forward.serial)
     if grad_mode():
         return count_refusal(tally, "the backward is itself being recorded")
+    if any_patched(<tuple>bypassed_backward[<int>forward.direction]):
+        return count_refusal(tally, PATCHED)
     if forward.direction == shim.TO_LOCAL:
         local = grad
-        refusal = refusal_of_input(tensor_of(<PyObject*>grad)) if write_local(key, grad) else UNKEYABLE
+        refusal = refusal_of_input(tensor_of(<PyObject*>grad)) if write_local(key, grad) else ODD_LOCAL
     else:
         refusal = identify_input(grad, &spec, &grad_mesh)
         if refusal is None:
             local = local_of(grad)
             write_pair(key, <int64_t>spec.get(), <int64_t>tensor_of(<PyObject*>local).scalar_type())
-            refusal = None if is_ordinary(<PyObject*>local) else UNKEYABLE
     if refusal is not None:
         return count_refusal(tally, refusal)
 
@@ -33,13 +35,13 @@ cdef object try_backward(Crossing forward, mesh, grad):
     if crossing is None or verifying:
         grad_spec = <object>spec.get() if spec.get() else None
         arguments = forward.record, mesh, grad_spec, local
-        crossing = plan_crossing(key, crossing, "backward", arguments, grad_spec, mesh, &origin)
+        crossing = plan_crossing(key, crossing, "backward", arguments, grad_spec, mesh, tally)
     if crossing.refusal is not None:
         return count_refusal(tally, crossing.refusal)
     if forward.direction == shim.FROM_LOCAL and crossing.move is not None and redistribution_is_policed():
         return count_refusal(tally, POLICED)
 
-    tally.count(origin)
+    tally.count(CACHED)
     if forward.direction == shim.TO_LOCAL:
         local = view_of(local)
     else:

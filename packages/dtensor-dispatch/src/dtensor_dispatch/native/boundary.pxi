@@ -6,9 +6,8 @@
 cdef Tally from_local_tally = tally_for("from_local")
 cdef Tally to_local_tally = tally_for("to_local")
 cdef Tally redistribute_tally = tally_for("redistribute")
-cdef tuple backward_tallies = tuple(  # by direction
-    tally_for(f"{name} backward") for name in ("from_local", "to_local", "redistribute")
-)
+cdef Tally full_tensor_tally = tally_for("full_tensor")
+cdef tuple backward_tallies = tuple([tally_for(f"{name} backward") for name in DIRECTIONS])
 
 
 cdef inline str refusal_of_input(const Tensor& tensor):
@@ -22,9 +21,15 @@ cdef inline str refusal_of_input(const Tensor& tensor):
 
 
 cdef inline str identify_input(dtensor, Ref* spec, Ref* mesh):
+    """If this returns None, the DTensor's slots may be read until Python code next runs."""
     if Py_TYPE(dtensor) != shim.dtensor_type:
         return SUBCLASS
-    return refusal_of_input(tensor_of(<PyObject*>dtensor)) or identify(<PyObject*>dtensor, spec, mesh)
+    refusal = refusal_of_input(tensor_of(<PyObject*>dtensor)) or identify(<PyObject*>dtensor, spec, mesh)
+    if refusal is not None:
+        return refusal
+    if slot(<PyObject*>dtensor, SPEC_SLOT) == NULL:
+        return UNKEYABLE
+    return None if is_ordinary(slot(<PyObject*>dtensor, LOCAL_SLOT)) else ODD_LOCAL
 
 
 cdef inline bint records_grad(const Tensor& tensor) noexcept:
@@ -44,14 +49,19 @@ def from_local(
 ):
     cdef Key key
     cdef Crossing crossing
-    cdef Origin origin = CACHED
+    cdef shim.OneCall one_call
     cdef shim.ProfilerRange profiled
+    one_call.enter()
     key.push_back(-1 - shim.FROM_LOCAL)
     key.push_back(<int64_t><PyObject*>device_mesh)
     if run_check is not False:
         refusal = "run_check is on"
     elif type(device_mesh) is not TorchMesh:
         refusal = "the mesh is implicit, or a subclass"
+    elif any_patched(<tuple>bypassed_forward[<int>shim.FROM_LOCAL]):
+        refusal = PATCHED
+    elif not is_ordinary(<PyObject*>local_tensor):
+        refusal = ODD_LOCAL
     elif not (
         write_local(key, local_tensor)
         and write_placements(key, placements)
@@ -66,33 +76,43 @@ def from_local(
         crossing = cached_crossing(key, device_mesh)
         if crossing is None or verifying:
             arguments = local_tensor, device_mesh, placements, shape, stride, grad_placements
-            crossing = plan_crossing(key, crossing, "from_local", arguments, None, device_mesh, &origin)
+            crossing = plan_crossing(key, crossing, "from_local", arguments, None, device_mesh, from_local_tally)
         refusal = crossing.refusal
     if refusal is not None or not shim.switched_on:
         count_refusal(from_local_tally, refusal)
-        return torch_names.stock_from_local(
+        return torch_names.stock_boundary["from_local"](
             local_tensor, device_mesh, placements,
             run_check=run_check, shape=shape, stride=stride, grad_placements=grad_placements,
         )
 
-    from_local_tally.count(origin)
+    from_local_tally.count(CACHED)
     profiled.enter("_FromTorchTensor")
     dtensor = crossing.output.wrap(view_of(local_tensor), crossing.output.fresh_spec(device_mesh))
     record(shim.FROM_LOCAL, local_tensor, dtensor, crossing, device_mesh)
     return dtensor
 
 
+class StaticFromLocal(staticmethod):
+    """Gives our `from_local`, but holds torch's as `__func__`, which is what Dynamo traces and guards on."""
+
+    def __get__(self, instance, owner=None):
+        # Through an instance, Dynamo's guard does the lookup itself, and must find what was traced.
+        return from_local if instance is None else self.__func__
+
+
 def to_local(self, *, grad_placements=None):
-    if shim.switched_on and Py_TYPE(self) == shim.dtensor_type and not getattr(self, "_is_param", False):
-        if not grad_mode() and slot(<PyObject*>self, LOCAL_SLOT):
-            to_local_tally.count(CACHED)
-            return local_of(self)
-        local = unwrap_recording(self, grad_placements)
-    elif shim.switched_on and Py_TYPE(self) == shim.dtensor_type:
-        local = unwrap_parameter(self, grad_placements)
-    else:
+    cdef shim.OneCall one_call
+    one_call.enter()
+    if not shim.switched_on or Py_TYPE(self) != shim.dtensor_type:
         local = count_refusal(to_local_tally, SUBCLASS)
-    return torch_names.stock_to_local(self, grad_placements=grad_placements) if local is None else local
+    elif getattr(self, "_is_param", False):
+        local = unwrap_parameter(self, grad_placements)
+    elif not grad_mode() and slot(<PyObject*>self, LOCAL_SLOT):
+        to_local_tally.count(CACHED)
+        return local_of(self)
+    else:
+        local = unwrap_recording(self, grad_placements)
+    return torch_names.stock_boundary["to_local"](self, grad_placements=grad_placements) if local is None else local
 
 
 cdef object unwrap_parameter(parameter, grad_placements):
@@ -100,10 +120,10 @@ cdef object unwrap_parameter(parameter, grad_placements):
     if grad_mode():
         local = unwrap_recording(parameter, grad_placements)
     elif observed() or not is_ordinary(slot(<PyObject*>parameter, LOCAL_SLOT)):
-        return count_refusal(to_local_tally, OBSERVED if observed() else SUBCLASS)
+        return count_refusal(to_local_tally, OBSERVED if observed() else ODD_LOCAL)
     else:
-        to_local_tally.count(CACHED)
         local = local_of(parameter)
+        to_local_tally.count(CACHED)
         if not getattr(local, "_is_param", False):
             local = view_of(local)
     if local is not None:
@@ -116,8 +136,9 @@ cdef object unwrap_recording(dtensor, grad_placements):
     cdef Key key
     cdef Ref spec, mesh
     cdef Crossing crossing = None
-    cdef Origin origin = CACHED
     cdef shim.ProfilerRange profiled
+    if any_patched(<tuple>bypassed_forward[<int>shim.TO_LOCAL]):
+        return count_refusal(to_local_tally, PATCHED)
     refusal = identify_input(dtensor, &spec, &mesh)
     if refusal is not None:
         return count_refusal(to_local_tally, refusal)
@@ -130,23 +151,28 @@ cdef object unwrap_recording(dtensor, grad_placements):
         crossing = cached_crossing(key, <object>mesh.get())
         if crossing is None or verifying:
             arguments = <object>spec.get(), local, grad_placements
-            crossing = plan_crossing(key, crossing, "to_local", arguments, arguments[0], <object>mesh.get(), &origin)
+            crossing = plan_crossing(
+                key, crossing, "to_local", arguments, <object>spec.get(), <object>mesh.get(), to_local_tally
+            )
         if crossing.refusal is not None:
             return count_refusal(to_local_tally, crossing.refusal)
 
-    to_local_tally.count(origin)
+    to_local_tally.count(CACHED)
     profiled.enter("_ToTorchTensor")
     view = view_of(local)
-    record(shim.TO_LOCAL, dtensor, view, crossing, <object>mesh.get())
+    if crossing is not None:
+        record(shim.TO_LOCAL, dtensor, view, crossing, <object>mesh.get())
     shim.mark_as_function_output(tensor_of(<PyObject*>view))
     return view
 
 
 def redistribute(self, device_mesh=None, placements=None, *, async_op=False, forward_dtype=None, backward_dtype=None):
+    cdef shim.OneCall one_call
+    one_call.enter()
     result = try_redistribute(self, device_mesh, placements, async_op, forward_dtype, backward_dtype)
     if result is not None:
         return result
-    return torch_names.stock_redistribute(
+    return torch_names.stock_boundary["redistribute"](
         self, device_mesh, placements, async_op=async_op, forward_dtype=forward_dtype, backward_dtype=backward_dtype
     )
 
@@ -154,10 +180,11 @@ def redistribute(self, device_mesh=None, placements=None, *, async_op=False, for
 cdef object try_redistribute(dtensor, mesh, placements, bint async_op, forward_dtype, backward_dtype):
     cdef Key key
     cdef Ref spec, own_mesh
-    cdef Origin origin = CACHED
     cdef shim.ProfilerRange profiled
     if not shim.switched_on:
         return None
+    if any_patched(<tuple>bypassed_forward[<int>shim.REDISTRIBUTE]):
+        return count_refusal(redistribute_tally, PATCHED)
     refusal = identify_input(dtensor, &spec, &own_mesh)
     if refusal is not None:
         return count_refusal(redistribute_tally, refusal)
@@ -169,7 +196,6 @@ cdef object try_redistribute(dtensor, mesh, placements, bint async_op, forward_d
     write_pair(key, async_op, <int64_t>tensor_of(<PyObject*>local).scalar_type())
     if not (
         type(mesh) is TorchMesh
-        and is_ordinary(<PyObject*>local)
         and write_placements(key, placements)
         and write_dtype(key, forward_dtype)
         and write_dtype(key, backward_dtype)
@@ -178,11 +204,11 @@ cdef object try_redistribute(dtensor, mesh, placements, bint async_op, forward_d
     cdef Crossing crossing = cached_crossing(key, mesh)
     if crossing is None or verifying:
         arguments = <object>spec.get(), local.dtype, mesh, placements, async_op, forward_dtype, backward_dtype
-        crossing = plan_crossing(key, crossing, "redistribute", arguments, <object>spec.get(), mesh, &origin)
+        crossing = plan_crossing(key, crossing, "redistribute", arguments, <object>spec.get(), mesh, redistribute_tally)
     if crossing.refusal is not None:
         return count_refusal(redistribute_tally, crossing.refusal)
 
-    redistribute_tally.count(origin)
+    redistribute_tally.count(CACHED)
     profiled.enter("Redistribute")
     local = crossing.carry(local, mesh, not async_op)
     result = crossing.output.wrap(local, torch_spec if crossing.keeps_spec else crossing.output.fresh_spec(mesh))
@@ -191,12 +217,32 @@ cdef object try_redistribute(dtensor, mesh, placements, bint async_op, forward_d
 
 
 def full_tensor(self, *, grad_placements=None):
-    if not shim.switched_on or Py_TYPE(self) != shim.dtensor_type or observed():
-        return torch_names.stock_full_tensor(self, grad_placements=grad_placements)
-    placements = (torch_names.REPLICATE,) * len(self._spec.placements)
-    whole = redistribute(self, None, placements)
+    cdef shim.OneCall one_call
+    cdef Ref spec, mesh
+    one_call.enter()
+    refusal = None
+    if shim.switched_on:
+        refusal = PATCHED if any_patched(bypassed_by_full_tensor) else identify_input(self, &spec, &mesh)
+    if refusal is not None or not shim.switched_on:
+        count_refusal(full_tensor_tally, refusal)
+        return torch_names.stock_boundary["full_tensor"](self, grad_placements=grad_placements)
+    full_tensor_tally.count(CACHED)
+    whole = self.redistribute(placements=(torch_names.REPLICATE,) * len(self._spec.placements), async_op=False)
     local = unwrap_recording(whole, grad_placements)
-    return torch_names.ToTorchTensor.apply(whole, grad_placements) if local is None else local
+    return torch_names.tensor_api._ToTorchTensor.apply(whole, grad_placements) if local is None else local
+
+
+def counting_as_fallback(str name, str reason, function):
+    """`function`, a method of one of torch's own autograd nodes, counted under `name`."""
+    tally = tally_for(name)
+
+    def counted(*arguments):
+        cdef shim.OneCall one_call
+        one_call.enter()
+        count_refusal(tally, reason)
+        return function(*arguments)
+
+    return counted
 
 
 cdef object count_refusal(Tally tally, str reason):

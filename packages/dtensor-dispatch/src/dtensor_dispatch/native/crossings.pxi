@@ -24,7 +24,7 @@ cdef class Crossing(Entry):
         if self.move is not None:
             local = self.move.run(local, mesh, wait)
         if self.cast_after != NO_CAST:
-            local = shim.THPVariable_Wrap(shim.cast(tensor_of(<PyObject*>local), self.cast_after))
+            local = shim.THPVariable_Wrap(shim.cast(shim.checked_tensor(local), self.cast_after))
         return local
 
 
@@ -33,14 +33,14 @@ cdef inline Crossing cached_crossing(Key& key, mesh):
     return crossing if crossing is not None and shim.referent(crossing.mesh) == <PyObject*>mesh else None
 
 
-cdef Crossing plan_crossing(Key& key, Crossing cached, str name, tuple arguments, spec, mesh, Origin* origin):
+cdef Crossing plan_crossing(Key& key, Crossing cached, str name, tuple arguments, spec, mesh, Tally tally):
     if cached is not None:
         ask("verify_crossing", (name, arguments, cached.record))
         return cached
     record, resized = ask("plan_crossing", (name, arguments))
     if verifying:
         ask("verify_crossing", (name, arguments, record))
-    origin[0] = RESIZED if resized else ASKED
+    tally.count(RESIZED if resized else ASKED)
     cdef Crossing crossing = Crossing.__new__(Crossing)
     crossing.record, crossing.spec, crossing.mesh = record, spec, PyWeakref_NewRef(mesh, None)
     crossing.refusal, crossing.serial, crossing.keeps_spec = record.refusal, next_serial(), record.keeps_spec
@@ -48,7 +48,8 @@ cdef Crossing plan_crossing(Key& key, Crossing cached, str name, tuple arguments
     crossing.cast_after = NO_CAST if record.cast_after is None else shim.dtype_from_python(record.cast_after)
     crossing.move = None if record.move is None else Move(*record.move)
     crossing.output, crossing.async_op = output_for(record.output), record.async_op
-    plans.put(key, crossing)
+    if record.lasting:
+        plans.put(key, crossing)
     return crossing
 
 
@@ -82,6 +83,7 @@ cdef inline bint write_placements(Key& key, placements) except -1:
 
 
 cdef inline bint write_sizes(Key& key, sizes) except -1:
+    cdef int overflow = 0
     if sizes is None:
         key.push_back(NONE)
         return True
@@ -91,7 +93,9 @@ cdef inline bint write_sizes(Key& key, sizes) except -1:
     for size in sizes:
         if type(size) is not int:
             return False
-        key.push_back(size)
+        key.push_back(PyLong_AsLongLongAndOverflow(size, &overflow))
+        if overflow:
+            return False
     return True
 
 
@@ -107,8 +111,6 @@ cdef inline bint write_local(Key& key, local) except -1:
     if not is_ordinary(<PyObject*>local):
         return False
     cdef const Tensor* tensor = &tensor_of(<PyObject*>local)
-    if tensor.is_nested() or <int>tensor.layout() or tensor.unsafeGetTensorImpl().has_symbolic_sizes_strides():
-        return False
     write_plain(key, tensor)
     key.push_back(shim.device_type(tensor[0]))
     return True

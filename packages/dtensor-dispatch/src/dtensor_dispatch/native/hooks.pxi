@@ -4,11 +4,13 @@ cdef object torch_names  # the package's _torch module
 cdef object planner  # the package's _planner module
 
 cdef Py_ssize_t LOCAL_SLOT, SPEC_SLOT, ELEM_SLOT, COMPLETED_SLOT
-cdef object TorchSpec, TorchMesh, TorchSize, PlainTensor, Parameter
+cdef object TorchSpec, TorchMesh, TorchSize, Parameter
 cdef object TorchShard, TorchStridedShard, TorchReplicate, TorchPartial
 cdef dict dispatcher_attributes, redistribution_flags
 cdef object explicit_redistribution, set_eval_frame
 cdef const Op* wait_op
+
+cdef tuple DIRECTIONS = ("from_local", "to_local", "redistribute")  # as in shim.Direction
 
 cdef bint verifying = False
 cdef int64_t epoch = 0  # how often the caches have been cleared
@@ -17,18 +19,18 @@ cdef int64_t last_serial = 0
 
 cdef int bind(names, planner_module) except -1:
     global torch_names, planner, LOCAL_SLOT, SPEC_SLOT, ELEM_SLOT, COMPLETED_SLOT
-    global TorchSpec, TorchMesh, TorchSize, PlainTensor, Parameter
+    global TorchSpec, TorchMesh, TorchSize, Parameter
     global TorchShard, TorchStridedShard, TorchReplicate, TorchPartial
     global dispatcher_attributes, redistribution_flags, explicit_redistribution, set_eval_frame, wait_op
     torch_names, planner = names, planner_module
+    shim.tensor_type = <PyTypeObject*>names.torch.Tensor
     shim.dtensor_type = <PyTypeObject*>names.DTensor
     shim.pending_type = <PyTypeObject*>names.AsyncCollectiveTensor
-    LOCAL_SLOT = shim.slot_offset(names.DTensor._local_tensor)
-    SPEC_SLOT = shim.slot_offset(names.DTensor._spec)
-    ELEM_SLOT = shim.slot_offset(names.AsyncCollectiveTensor.elem)
-    COMPLETED_SLOT = shim.slot_offset(names.AsyncCollectiveTensor.completed)
+    LOCAL_SLOT, SPEC_SLOT = offset_of(names.DTensor, "_local_tensor"), offset_of(names.DTensor, "_spec")
+    ELEM_SLOT = offset_of(names.AsyncCollectiveTensor, "elem")
+    COMPLETED_SLOT = offset_of(names.AsyncCollectiveTensor, "completed")
     TorchSpec, TorchMesh, TorchSize = names.DTensorSpec, names.DeviceMesh, names.torch.Size
-    PlainTensor, Parameter = names.torch.Tensor, names.torch.nn.Parameter
+    Parameter = names.torch.nn.Parameter
     TorchShard, TorchStridedShard = names.Shard, names.StridedShard
     TorchReplicate, TorchPartial = names.Replicate, names.Partial
     dispatcher_attributes, redistribution_flags = vars(names.dispatcher), vars(names.redistribution)

@@ -57,6 +57,8 @@ cdef inline str find_operands(Call* call):
                     refusal = add_operand(call, &items[index].toTensor(), argument, index)
                     if refusal is not None:
                         return refusal
+                elif items[index].isList():
+                    return "an argument is a list of lists"
     return None
 
 
@@ -67,8 +69,10 @@ cdef inline str add_operand(Call* call, const Tensor* tensor, int argument, Py_s
     operand.dtensor = operand.torch_spec = <PyObject*>NULL
     if not shim.is_subclass(tensor[0]):
         operand.local = tensor[0]
-        if tensor.is_nested() or tensor.unsafeGetTensorImpl().has_symbolic_sizes_strides() or <int>tensor.layout():
+        if not shim.is_dense(tensor[0]):
             return UNKEYABLE
+        if object_of(tensor[0]) != NULL and not is_plain(object_of(tensor[0])):
+            return SUBCLASS
         if tensor.numel() != 1:
             return None if implicit_replication() else "a plain tensor is mixed with DTensors"
         return "a plain tensor of shape (1,) is mixed with DTensors" if tensor.dim() == 1 else None
@@ -86,10 +90,12 @@ cdef inline str add_operand(Call* call, const Tensor* tensor, int argument, Py_s
         if refusal is not None:
             return refusal
         twin[0], operand.torch_spec = call.operands.size() - 1, torch_spec
-    if not slot(dtensor, LOCAL_SLOT):
-        return UNKEYABLE
+    if not is_ordinary(slot(dtensor, LOCAL_SLOT)):
+        if slot(dtensor, LOCAL_SLOT):
+            check_local(<object>slot(dtensor, LOCAL_SLOT))  # torch's own path does not, and would crash
+        return ODD_LOCAL
     operand.dtensor, operand.local = dtensor, tensor_of(slot(dtensor, LOCAL_SLOT))
-    return UNKEYABLE if shim.is_stand_in(operand.local) else None
+    return None
 
 
 cdef inline bint write_key(Key& key, Site site, Call* call, Py_ssize_t element) except -1:
@@ -122,6 +128,8 @@ cdef bint write_value(Key& key, const IValue* value, int role, Call* call, size_
         else:
             write_plain(key, &operand.local)
     elif value.isInt():
+        if role == DTYPE and not shim.is_dtype(value.toInt()):
+            return False
         write_pair(key, INT, value.toInt() if in_key(role, value.toInt()) else -1)
     elif value.isDouble():
         write_pair(key, DOUBLE, bits_of(value.toDouble()) if in_key(role, value.toDouble()) else -1)
@@ -131,6 +139,8 @@ cdef bint write_value(Key& key, const IValue* value, int role, Call* call, size_
         key.push_back(NONE)
     elif value.isTensor():
         number = &value.toTensor()
+        if not number.is_cpu() or shim.is_subclass(number[0]):
+            return False
         write_pair(key, WRAPPED, <int64_t>number.scalar_type())
         if role != BY_TYPE:
             write_bytes(key, <const char*>number.const_data_ptr(), number.itemsize())

@@ -24,7 +24,6 @@ cdef extern from "shim/kernel.h" namespace "c10" nogil:
 
     cdef cppclass TensorImpl:
         bint is_wrapped_number()
-        bint has_symbolic_sizes_strides()
         void bump_version() except +set_python_error
 
     cdef cppclass Tensor "at::Tensor":
@@ -32,18 +31,17 @@ cdef extern from "shim/kernel.h" namespace "c10" nogil:
         TensorImpl* unsafeGetTensorImpl()
         bint defined()
         bint is_inference()
-        bint is_nested()
+        bint is_cpu()
         bint requires_grad()
         void set_requires_grad(bint) except +set_python_error
         int scalar_type()
-        int layout()
         int64_t dim() except +set_python_error
         int64_t numel() except +set_python_error
         size_t itemsize()
         Ints sizes() except +set_python_error
         Ints strides() except +set_python_error
         bint is_contiguous() except +set_python_error
-        const void* const_data_ptr()
+        const void* const_data_ptr() except +set_python_error
 
     cdef cppclass Complex "c10::complex<double>":
         double real()

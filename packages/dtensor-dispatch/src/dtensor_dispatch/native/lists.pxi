@@ -2,7 +2,6 @@
 # one, and the local op is still called once.
 
 cdef int serve_lists(Site site, const Op& op, Call* call, Stack* stack) except -1:
-    cdef Origin origin = CACHED
     cdef shim.ProfilerRange profiled
     cdef Py_ssize_t element, length = common_length(call)
     cdef bint moves = False
@@ -13,8 +12,10 @@ cdef int serve_lists(Site site, const Op& op, Call* call, Stack* stack) except -
 
     outputs, meshes = [], []
     for element in range(length):
-        plan = find_plan(site, op, call, element, &origin)
+        plan = find_plan(site, op, call, element)
         refusal = refusal_of(plan)
+        if refusal is None and (plan.decomposes or plan.local_op != NULL or not plan.rewrites.empty()):
+            refusal = "torch would run another call on the local tensors"
         if refusal is not None:
             return site.tally.decline(refusal)
         if plan.moves:
@@ -25,13 +26,17 @@ cdef int serve_lists(Site site, const Op& op, Call* call, Stack* stack) except -
             outputs.append(plan.outputs[0])
             meshes.append(mesh_of_chosen(call))
 
-    site.tally.count(origin)
+    site.tally.count(CACHED)
     profiled.enter("PythonSubclass")
     if moves:
         run_moves(site, call)
     unwrap(call, local)
     shim.call_without_gil(op, &local)
     count_writes(site, call)
+    if outputs and not (
+        local.size() == 1 and local[0].isList() and <Py_ssize_t>local[0].toListRef().size() == len(outputs) == length
+    ):
+        raise RuntimeError(f"{site.op} gave this rank another number of results than its sharding rule expects")
     for element in range(len(outputs)):
         wrap_result(shim.item(local[0], element), <Output>outputs[element], meshes[element], NULL, NULL)
     replace_arguments(stack, call.count, local)
@@ -41,12 +46,14 @@ cdef int serve_lists(Site site, const Op& op, Call* call, Stack* stack) except -
 cdef Py_ssize_t common_length(Call* call) noexcept:
     """The length of the lists that are not empty, or 0 if they have none in common."""
     cdef size_t i, size, end, operands, length = 0
+    cdef bint holds_tensors
     for i in range(call.count):
         size = call.arguments[i].toListRef().size() if call.arguments[i].isList() else 0
         if size:
             end = call.first_operand[i + 1] if i + 1 < call.count else call.operands.size()
             operands = end - call.first_operand[i]
-            if (length and size != length) or (call.arguments[i].toListRef()[0].isTensor() and operands != size):
+            holds_tensors = operands != 0 or call.arguments[i].toListRef()[0].isTensor()
+            if (length and size != length) or (holds_tensors and operands != size):
                 return 0
             length = size
     return length

@@ -93,7 +93,10 @@ cdef class Move:
         cdef bint pending
         conditions = route_conditions(mesh)
         if route is None or route.conditions != conditions:
-            route = self.route = Route(ask("route", (self.source, self.target, mesh)), conditions)
+            route = Route(ask("route", (self.source, self.target, mesh)), conditions)
+            delegation_tally.count(ASKED)  # which goes to the call that is moving
+            if route.record.lasting:
+                self.route = route
         elif verifying:
             ask("verify_route", (self.source, self.target, mesh, route.record))
 
@@ -113,15 +116,11 @@ cdef class Move:
         return wrap_pending(moved, NULL) if pending else moved
 
 
-cdef inline bint is_ordinary(PyObject* local) noexcept:
-    """Whether ops on `local` do the same from C++ as from Python, where a subclass could step in."""
-    cdef PyTypeObject* kind = Py_TYPE(<object>local) if local else <PyTypeObject*>NULL
-    return kind == <PyTypeObject*>PlainTensor or kind == <PyTypeObject*>Parameter or is_pending(local)
-
-
 cdef str refusal_of_local(PyObject* local, Route route):
+    if is_pending(local) and any_patched(bypassed_by_pending):
+        return PATCHED
     if not is_ordinary(local):
-        return "the local tensor is a subclass"
+        return ODD_LOCAL
     if not tensor_of(local).sizes().equals(Ints(route.local_shape)):
         return "the local tensor does not have the shape that its spec implies"
     return None

@@ -6,13 +6,15 @@
 cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
     cdef Site site = site_of(kept, op)
     cdef Call call
-    cdef Origin origin = CACHED
     cdef shim.ProfilerRange profiled
     cdef Stack local
     cdef size_t i
 
     if observed():
-        return site.tally.decline(OBSERVED)
+        return site.tally.count(WITH_MODE, OBSERVED)
+    refusal = site.refusal_now(op, shim.dtensor_type)
+    if refusal is not None:
+        return site.tally.decline(refusal)
     if site.has_custom_handler():
         return site.tally.decline("torch has a custom handler for the op")
     call.count = site.roles.size()
@@ -23,11 +25,11 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
     if site.elementwise_lists:
         return serve_lists(site, op, &call, stack)
 
-    cdef Plan plan = find_plan(site, op, &call, -1, &origin)
+    cdef Plan plan = find_plan(site, op, &call, -1)
     refusal = refusal_of(plan)
     if refusal is not None:
         return site.tally.decline(refusal)
-    site.tally.count(origin)
+    site.tally.count(CACHED)
     profiled.enter("PythonSubclass")
     if plan.decomposes:
         return decompose(site, op, &call, stack)
@@ -56,6 +58,8 @@ cdef inline str refusal_of(Plan plan):
         return UNKEYABLE
     if plan.moves and redistribution_is_policed():
         return POLICED
+    if plan.moves and any_patched(bypassed_by_moves):
+        return PATCHED
     return plan.refusal
 
 
@@ -91,8 +95,11 @@ cdef inline int unwrap(Call* call, Stack& local) except -1:
 cdef inline int rewrap(Site site, Plan plan, Call* call, mesh, Stack& results) except -1:
     cdef size_t i, index
     cdef Output output
-    cdef const Tensor* base = &call.arguments[0].toTensor() if site.shares_version else NULL
-    cdef const Tensor* storage_owner = &call.arguments[0].toTensor() if site.shares_storage else NULL
+    cdef const Tensor* first = &call.arguments[0].toTensor() if call.arguments[0].isTensor() else NULL
+    cdef const Tensor* base = first if site.shares_version else NULL
+    cdef const Tensor* storage_owner = first if site.shares_storage else NULL
+    if results.size() != site.returned.size():
+        raise RuntimeError(f"{site.op} gave this rank another number of results than its schema has")
     for i in range(results.size()):
         output = <Output>plan.outputs[i] if <Py_ssize_t>i < len(plan.outputs) else None
         if site.returned[i] >= 0:
@@ -111,7 +118,7 @@ cdef inline int rewrap(Site site, Plan plan, Call* call, mesh, Stack& results) e
 
 
 cdef inline int wrap_result(IValue& result, Output output, mesh, const Tensor* base, const Tensor* owner) except -1:
-    if not result.toTensor().defined():
+    if not result.isTensor() or not result.toTensor().defined():
         return 0
     if output is None:
         if result.toTensor().dim():
@@ -157,7 +164,7 @@ cdef int run_moves(Site site, Call* call) except -1:
                 chosen.label = ask("move_label", (chosen.source, chosen.target))
             site.tally.count_move(chosen.label, operand.local.numel() * operand.local.itemsize())
             moved = chosen.run(shim.THPVariable_Wrap(operand.local), <object>operand.mesh.get(), True)
-            operand.local = tensor_of(<PyObject*>moved)
+            operand.local = shim.checked_tensor(moved)
     return 0
 
 
@@ -170,6 +177,8 @@ cdef int decompose(Site site, const Op& op, Call* call, Stack* stack) except -1:
     else:
         for i, result in enumerate(ask("decompose", (site.signature, real_arguments(site, call)))):
             results.push_back(shim.to_result(op, i, result))
+    if results.size() != site.returned.size():
+        raise RuntimeError(f"the decomposition of {site.op} gave another number of results than its schema has")
     replace_arguments(stack, call.count, results)
     return 1
 

@@ -4,13 +4,30 @@
 cdef Tally pending_tally = tally_for("AsyncCollectiveTensor")
 
 
+cdef inline bint is_plain(PyObject* tensor) noexcept:
+    cdef PyTypeObject* kind = Py_TYPE(<object>tensor) if tensor else <PyTypeObject*>NULL
+    return (kind == shim.tensor_type or kind == <PyTypeObject*>Parameter) and shim.is_dense(tensor_of(tensor))
+
+
 cdef inline bint is_pending(PyObject* tensor) noexcept:
-    return tensor != NULL and Py_TYPE(<object>tensor) == shim.pending_type and slot(tensor, ELEM_SLOT) != NULL
+    return tensor != NULL and Py_TYPE(<object>tensor) == shim.pending_type and is_plain(slot(tensor, ELEM_SLOT))
 
 
-cdef inline bint wraps_subclass(const IValue& value) noexcept:
-    cdef PyObject* tensor = object_of(value.toTensor()) if value.isTensor() else <PyObject*>NULL
-    return is_pending(tensor) and shim.is_subclass(tensor_of(slot(tensor, ELEM_SLOT)))
+cdef inline bint is_ordinary(PyObject* local) noexcept:
+    """Whether `local`, which may be null or any object, is a tensor whose ops do the same from C++ as from Python."""
+    return is_plain(local) or is_pending(local)
+
+
+cdef bint holds_only_ordinary(const IValue& value) noexcept:
+    cdef size_t i
+    if value.isTensor():
+        if object_of(value.toTensor()) == NULL:
+            return not shim.is_subclass(value.toTensor())
+        return is_ordinary(object_of(value.toTensor()))
+    for i in range(value.toListRef().size() if value.isList() else 0):
+        if not holds_only_ordinary(value.toListRef()[i]):
+            return False
+    return True
 
 
 cdef object wrap_pending(elem, const Tensor* base):
@@ -50,10 +67,11 @@ cdef int unwrap_pending(IValue& value, bint wait, list held) except -1:
 
 cdef int rewrap_pending(IValue& value, const Tensor* base) except -1:
     cdef size_t i
-    if value.isTensor():
+    if value.isTensor() and value.toTensor().defined():
         pending = wrap_pending(shim.THPVariable_Wrap(move(value.toTensor())), base)
         (&value)[0] = IValue(tensor_of(<PyObject*>pending))
     elif value.isList():
+        (&value)[0] = shim.copy_of_list(value)
         for i in range(value.toListRef().size()):
             rewrap_pending(shim.item(value, i), base)
     return 0
@@ -62,13 +80,17 @@ cdef int rewrap_pending(IValue& value, const Tensor* base) except -1:
 cdef int serve_op_on_pending(PyObject** kept, const Op& op, Stack* stack) except -1:
     cdef Site site = site_of(kept, op)
     cdef size_t i, count = site.roles.size()
-    cdef IValue* arguments = stack.data() + stack.size() - count
     cdef Stack inner
-    if site.op is None:
-        return 0
-    for i in range(count if site.is_view else 0):
-        if wraps_subclass(arguments[i]):  # such as a fake tensor, whose sizes may be symbolic
+    if observed():
+        return pending_tally.count(WITH_MODE, OBSERVED)
+    refusal = PATCHED if any_patched(bypassed_by_pending) else site.refusal_now(op, shim.pending_type)
+    if refusal is not None:
+        return pending_tally.decline(refusal)
+    cdef IValue* arguments = stack.data() + stack.size() - count
+    for i in range(count):
+        if not holds_only_ordinary(arguments[i]):
             return pending_tally.decline(SUBCLASS)
+    pending_tally.count(CACHED)
     held = []
     inner.assign(arguments, arguments + count)
     for i in range(count):
@@ -78,5 +100,4 @@ cdef int serve_op_on_pending(PyObject** kept, const Op& op, Stack* stack) except
         for i in range(inner.size()):
             rewrap_pending(inner[i], &arguments[0].toTensor() if arguments[0].isTensor() else NULL)
     replace_arguments(stack, count, inner)
-    pending_tally.count(CACHED)
     return 1

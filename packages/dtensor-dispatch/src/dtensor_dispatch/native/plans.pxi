@@ -32,22 +32,27 @@ cdef class Plan(Entry):
         return self.local_op if self.local_op else &op
 
 
-cdef inline Plan find_plan(Site site, const Op& op, Call* call, Py_ssize_t element, Origin* origin):
+cdef inline Plan find_plan(Site site, const Op& op, Call* call, Py_ssize_t element):
     """The plan for the call or one of its elements, or None if it cannot be keyed."""
     cdef Key key
     if not write_key(key, site, call, element):
         return None
     cdef Plan plan = <Plan>plans.get(key)
     if plan is None:
-        return make_plan(site, op, call, element, key, origin)
+        return make_plan(site, op, call, element, key)
     if verifying:
         ask("verify_op", (question(site, call, element), plan.decision))
     return plan
 
 
-cdef Plan make_plan(Site site, const Op& op, Call* call, Py_ssize_t element, Key& key, Origin* origin):
+cdef Plan make_plan(Site site, const Op& op, Call* call, Py_ssize_t element, Key& key):
     cdef Plan plan = Plan.__new__(Plan)
+    if not writes_only_to_dtensors(site, call):
+        # The planner sees a plain operand as replicated, but it has no spec that could be changed.
+        plan.refusal = "the op writes to a plain tensor"
+        return plan
     asked = question(site, call, element)
+    plan.specs = asked.operands
     callback = set_eval_frame(None)  # as in ask()
     try:
         decision, resized = decide(site, asked)
@@ -55,21 +60,25 @@ cdef Plan make_plan(Site site, const Op& op, Call* call, Py_ssize_t element, Key
         set_eval_frame(callback)
     if verifying and resized:
         ask("verify_op", (asked, decision))
-    origin[0] = max(origin[0], RESIZED if resized else ASKED)
-    plan.specs = asked.operands
+    site.tally.count(RESIZED if resized else ASKED)
     plan.read(decision, op, call.count)
-    for written in site.returned:
-        # The planner sees a plain operand as replicated, but it has no spec that could be changed.
-        if written >= 0 and call.operands[call.first_operand[written]].dtensor == NULL:
-            plan.refusal = "the op writes to a plain tensor"
     if decision.lasting:
         plans.put(key, plan)
     return plan
 
 
+cdef bint writes_only_to_dtensors(Site site, Call* call) noexcept:
+    for written in site.returned:
+        if written >= 0 and not (
+            is_operand(call.arguments[written]) and call.operands[call.first_operand[written]].dtensor != NULL
+        ):
+            return False
+    return True
+
+
 cdef tuple decide(Site site, asked):
     """The decision, and whether it came without asking torch."""
-    _, arguments, operands, meshes = <tuple>asked
+    _, arguments, operands, meshes = asked
     cdef ShapeClass shape_class = classify(site, arguments, operands) if meshes else None
     template = None if shape_class is None else planner.memory.entries.get(shape_class.key)
     resized = None if template is None else shape_class.resize(template, meshes[0])

@@ -53,24 +53,24 @@ cdef class ShapeClass:
         cdef vector[int64_t] values = self.symbols
         cdef int64_t stride
         cdef size_t first, second
-        layout, dtype, sizes, explained = <tuple>recipe
+        layout, dtype, sizes, explained = <tuple>recipe  # a NamedTuple of _templates.py
         values.insert(values.end(), self.strides.begin(), self.strides.end())
         strides = [0] * len(sizes)
-        for dim, products in <tuple>explained:
+        for dim, products in <tuple?>explained:
             stride = -1
-            for first, second in <tuple>products:
-                if stride != -1 and stride != values[first] * values[second]:
+            for first, second in <tuple?>products:
+                if stride != -1 and stride != values.at(first) * values.at(second):
                     return None
-                stride = values[first] * values[second]
+                stride = values.at(first) * values.at(second)
             strides[dim] = stride
             values.push_back(stride)
-        return planner.Spec(layout, tuple([values[first] for first in <tuple>sizes]), tuple(strides), dtype)
+        return planner.Spec(layout, tuple([values.at(first) for first in <tuple?>sizes]), tuple(strides), dtype)
 
     cdef object resize(self, template, mesh):
         """The template's decision for this call, or None."""
         decision, recipes, local_shape_at = template.decision, template.recipes, template.local_shape_at
         outputs = []
-        for recipe in <tuple>recipes:
+        for recipe in <tuple?>recipes:
             outputs.append(None if recipe is None else self.follow(recipe))
             if recipe is not None and outputs[len(outputs) - 1] is None:
                 return None

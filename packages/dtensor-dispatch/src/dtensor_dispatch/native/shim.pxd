@@ -9,7 +9,7 @@ from libtorch cimport Ints, IValue, Op, Stack, Tensor
 
 
 cdef extern from "Python.h":
-    PyObject* dict_get_by_hash "_PyDict_GetItem_KnownHash"(dict, object, Py_hash_t)
+    PyObject* dict_get_by_hash "_PyDict_GetItem_KnownHash"(dict, object, Py_hash_t) except? NULL
     dict PyObject_GenericGetDict(object, void*)
     object PyType_GenericAlloc(PyTypeObject*, Py_ssize_t)
     int PyObject_GenericSetAttr(object, object, object) except -1
@@ -44,27 +44,63 @@ cdef extern from "shim/python.h" namespace "shim" nogil:
 
     PyObject* referent(object)
     PyObject*& slot(PyObject*, Py_ssize_t)
-    Py_ssize_t slot_offset(object) except +set_python_error
     const T* placement_of[T](object)
     object to_python(const IValue&) except +set_python_error
+    bint is_dtype(int64_t)
     object dtype_to_python(int64_t) except +set_python_error
     int64_t dtype_from_python(object)
 
 
 cdef extern from "shim/wrapper.h" namespace "shim" nogil:
     bint switched_on
+    PyTypeObject* tensor_type
     PyTypeObject* dtensor_type
     PyTypeObject* pending_type
 
     Tensor& tensor_of(PyObject*)
+    Tensor checked_tensor(object) except +set_python_error
     PyObject* object_of(const Tensor&)
     int64_t device_type(const Tensor&) except +set_python_error
     bint is_subclass(const Tensor&)
-    bint is_stand_in(const Tensor&)
+    bint is_dense(const Tensor&)
     bint observed()
     void shorten_attribute_lookups(bint)
     object new_wrapper(PyTypeObject*, const Tensor&, Ints, Ints, const Tensor*, const Tensor*) except +set_python_error
     void reshape_wrapper(const Tensor&, const Tensor&, Ints, Ints) except +set_python_error
+
+
+cdef extern from "shim/memory.h" namespace "shim":
+    bint reads_tensors(PyTypeObject*) except +set_python_error
+    bint reads_dtypes() except +set_python_error
+    bint reads_weak_references() except +set_python_error
+    bint is_pybind_instance(object)
+    Py_ssize_t slot_offset(PyTypeObject*, object)
+
+
+cdef extern from "shim/counted.h" namespace "shim":
+    enum Served:
+        UNCOUNTED
+        CACHED
+        RESIZED
+        ASKED
+        DECLINED
+        WITH_MODE
+
+    cdef cppclass CurrentCall:
+        int depth
+        Served served
+        PyObject* tally
+
+    cdef cppclass OneCall:
+        void enter()
+
+    CurrentCall* current_call()
+
+
+cdef extern from "shim/registration.h" namespace "shim":
+    const Op* find_op(string, string) except +set_python_error
+    void install_kernel(string, string) except +set_python_error
+    void remove_kernel(string, string) except +set_python_error
 
 
 cdef extern from "shim/kernel.h" namespace "shim":
@@ -73,8 +109,8 @@ cdef extern from "shim/kernel.h" namespace "shim":
 
 
 cdef extern from "shim/kernel.h" namespace "shim" nogil:
-    const Op* find_op(string, string) except +set_python_error
-    void install_kernel(string, string) except +set_python_error
+    size_t argument_count(const Op&)
+    size_t result_count(const Op&)
     IValue to_argument(const Op&, size_t, object) except +set_python_error
     IValue to_result(const Op&, size_t, object) except +set_python_error
     void call_without_gil(const Op&, Stack*) except +set_python_error

@@ -13,6 +13,7 @@ cdef class Site:
     cdef Py_hash_t op_hash
     cdef Tally tally
     cdef str refusal
+    cdef dict dispatch_rules  # by class, from torch.library.register_torch_dispatch
     cdef int64_t serial, epoch
     cdef vector[int] roles  # for each argument
     cdef vector[int] returned  # for each result, the argument that it is, or -1
@@ -26,6 +27,17 @@ cdef class Site:
         self.elementwise_lists, self.reshapes_in_place = signature.elementwise_lists, signature.reshapes_in_place
         self.shares_version, self.shares_storage = signature.shares_version, signature.shares_storage
         self.is_view, self.family = signature.is_view, signature.family
+        self.dispatch_rules = signature.dispatch_rules
+
+    cdef inline str refusal_now(self, const Op& op, PyTypeObject* wrapper_type):
+        """What may have changed since the site was made."""
+        if self.op is None:
+            return self.refusal
+        if self.roles.size() != shim.argument_count(op) or self.returned.size() != shim.result_count(op):
+            return "the op was defined again"
+        if self.dispatch_rules and <object>wrapper_type in self.dispatch_rules:
+            return "the op has a rule from register_torch_dispatch"
+        return None
 
     cdef inline bint has_custom_handler(self) except -1:
         # Looked up on every call: loss_parallel changes this dict, and context parallel replaces it.

@@ -43,7 +43,7 @@ cdef inline str identify(PyObject* dtensor, Ref* spec, Ref* mesh):
     """Find the core Spec and the mesh of a DTensor. Return None, or why there can be no plan for it."""
     cdef PyObject* torch_spec = slot(dtensor, SPEC_SLOT)
     cdef Key fields
-    if torch_spec == NULL or Py_TYPE(<object>torch_spec) != <PyTypeObject*>TorchSpec or not slot(dtensor, LOCAL_SLOT):
+    if torch_spec == NULL or Py_TYPE(<object>torch_spec) != <PyTypeObject*>TorchSpec:
         return UNKEYABLE
     read_fields(<object>torch_spec, fields)
     cdef Sighting sighting = find_sighting(fields) if fields.size() == FIELD_COUNT else None
@@ -79,9 +79,15 @@ cdef inline object new_torch_spec(dict attributes):
 cdef list kept_specs = []
 
 
-cpdef release_specs():
+cdef release_specs():
     global kept_specs
     kept_specs = []
+
+
+def before_collection(phase, info):
+    """For gc.callbacks. In Python code, a signal's handler could run here, and its exception would be lost."""
+    if info["generation"] == 2 and phase == "start":
+        release_specs()
 
 
 @cython.final
@@ -130,6 +136,7 @@ cdef class Output:
         return torch_spec
 
     cdef inline object wrap(self, local, torch_spec, const Tensor* base=NULL, const Tensor* storage_owner=NULL):
+        check_local(local)
         dtensor = shim.new_wrapper(
             shim.dtensor_type, tensor_of(<PyObject*>local), Ints(self.sizes), Ints(self.strides), base, storage_owner
         )
@@ -138,11 +145,17 @@ cdef class Output:
         return dtensor
 
 
+cdef inline int check_local(local) except -1:
+    if not PyObject_TypeCheck(local, shim.tensor_type):
+        raise TypeError(f"a DTensor's local tensor must be a tensor, got {type(local).__name__}")
+    return 0
+
+
 cdef inline Output output_for(spec):
     if spec is None:
         return None
     # As _specs.spec_attributes, without running Python.
-    cdef dict attributes = (<dict>planner.layout_attributes(spec.layout)).copy()
+    cdef dict attributes = (<dict?>planner.layout_attributes(spec.layout)).copy()
     meta = TorchSize(spec.shape), spec.stride, planner.dtype_named(spec.dtype)
     attributes["tensor_meta"] = tuple.__new__(torch_names.TensorMeta, meta)
     return Output.__new__(Output, spec, attributes)

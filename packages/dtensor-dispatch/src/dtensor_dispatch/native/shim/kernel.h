@@ -5,12 +5,30 @@
 #include <ATen/core/PythonFallbackKernel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "counted.h"
 #include "wrapper.h"
+
+namespace shim {
+struct TableReader;
+}
+
+// An op's handle hides its dispatch table from all but this template.
+template <>
+class c10::TypedOperatorHandle<shim::TableReader> {
+ public:
+  static const KernelFunction& lookup(const OperatorHandle& op, DispatchKeySet keys) {
+    return op.operatorDef_->op.lookup(keys);
+  }
+};
 
 namespace shim {
 
 using Op = c10::OperatorHandle;
 using Stack = torch::jit::Stack;
+
+inline const c10::KernelFunction& kernel_for(const Op& op, c10::DispatchKeySet keys) {
+  return c10::TypedOperatorHandle<TableReader>::lookup(op, keys);
+}
 
 // Returns 1 with the results on the stack, 0 with the stack untouched, or -1 with a Python error.
 // `site` is a reference that the kernel keeps for the callee.
@@ -18,48 +36,52 @@ using Serve = int (*)(PyObject** site, const Op& op, Stack* stack);
 inline Serve serve_dtensors = nullptr;
 inline Serve serve_pending = nullptr;
 
-// Which tensor subclasses are among the arguments. Needs no GIL: the stack keeps them alive.
-struct Subclasses {
-  bool dtensor = false, pending = false, other = false;
-
-  void scan(c10::ArrayRef<c10::IValue> values) {
-    for (const c10::IValue& value : values) {
-      if (value.isTensor() && is_subclass(value.toTensor())) {
-        PyObject* object = object_of(value.toTensor());
-        PyTypeObject* type = object ? Py_TYPE(object) : nullptr;
-        (type == dtensor_type ? dtensor : type == pending_type ? pending : other) = true;
-      } else if (value.isList()) {
-        scan(value.toListRef());
+// Who serves a call with these arguments, or null if it is none of our business. Needs no GIL: the stack
+// keeps the arguments alive.
+inline Serve server_for(c10::ArrayRef<c10::IValue> values) {
+  Serve found = nullptr;
+  for (const c10::IValue& value : values) {
+    if (value.isTensor() && is_subclass(value.toTensor())) {
+      PyObject* object = object_of(value.toTensor());
+      for (PyTypeObject* type = object ? Py_TYPE(object) : nullptr; type; type = type->tp_base) {
+        if (type == dtensor_type) {
+          return serve_dtensors;
+        }
+        found = type == pending_type ? serve_pending : found;
       }
-      if (dtensor) {
-        return;
+    } else if (Serve inner = value.isList() ? server_for(value.toListRef()) : nullptr) {
+      if (inner == serve_dtensors) {
+        return inner;
       }
+      found = inner;
     }
   }
-};
+  return found;
+}
 
 class Kernel final : public c10::OperatorKernel {
  public:
-  explicit Kernel(c10::SafeKernelFunction stock) : stock_(std::move(stock)) {}
+  Kernel(c10::SafeKernelFunction stock, PyObject** site) : stock_(std::move(stock)), site_(site) {}
 
   void operator()(const Op& op, c10::DispatchKeySet keys, Stack* stack) {
     at::impl::MaybeSetTLSOnEntryGuard snapshot;
-    if (!switched_on || !serve(op, stack)) {
+    Serve serve = switched_on ? server_for(torch::jit::last(*stack, op.schema().arguments().size())) : nullptr;
+    if (!serve) {
+      return stock_.callBoxed(op, keys, stack);
+    }
+    OneCall counted;
+    counted.enter();
+    if (!run(serve, op, stack)) {
       stock_.callBoxed(op, keys, stack);
     }
   }
 
  private:
-  bool serve(const Op& op, Stack* stack) {
-    Subclasses found;
-    found.scan(torch::jit::last(*stack, op.schema().arguments().size()));
-    if (!found.dtensor && (!found.pending || found.other || observed())) {
-      return false;
-    }
+  bool run(Serve serve, const Op& op, Stack* stack) {
     // Autograd and autocast have seen the wrapper, and must not see the local op too.
     c10::impl::ExcludeDispatchKeyGuard below(above_python);
     HoldGil gil;
-    int served = (found.dtensor ? serve_dtensors : serve_pending)(&site_, op, stack);
+    int served = serve(site_, op, stack);
     if (served < 0) {
       throw_python_error();
     }
@@ -67,14 +89,15 @@ class Kernel final : public c10::OperatorKernel {
   }
 
   c10::SafeKernelFunction stock_;
-  PyObject* site_ = nullptr;
+  PyObject** site_;
 };
 
 // The first kernel that any call on a tensor subclass meets. When autograd has nothing to record, this
 // one goes past it, which saves unboxing the arguments and boxing them again.
 class Entrance final : public c10::OperatorKernel {
  public:
-  explicit Entrance(c10::SafeKernelFunction stock) : stock_(std::move(stock)) {}
+  Entrance(c10::SafeKernelFunction stock, c10::KernelFunction autograd)
+      : stock_(std::move(stock)), autograd_(std::move(autograd)) {}
 
   void operator()(const Op& op, c10::DispatchKeySet keys, Stack* stack) {
     bool dtensor = false;
@@ -83,7 +106,8 @@ class Entrance final : public c10::OperatorKernel {
     constexpr c10::DispatchKeySet passable = skipped | c10::DispatchKeySet(c10::DispatchKey::ADInplaceOrView);
     const uint64_t others = above_python.raw_repr() & ~passable.raw_repr() & ~c10::full_backend_mask;
     if (switched_on && !(keys.raw_repr() & others) && !observed() &&
-        unrecorded(torch::jit::last(*stack, op.schema().arguments().size()), dtensor) && dtensor) {
+        unrecorded(torch::jit::last(*stack, op.schema().arguments().size()), dtensor) && dtensor &&
+        !autograd_was_replaced(op, keys)) {
       op.redispatchBoxed(keys - skipped, stack);
     } else {
       stock_.callBoxed(op, keys, stack);
@@ -96,10 +120,21 @@ class Entrance final : public c10::OperatorKernel {
     return name.starts_with("aten::") && name != "aten::_make_dual" && name != "aten::_fw_primal" &&
            !op.hasTag(at::Tag::inplace_view) &&
            !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
-           !op.hasKernelForDispatchKey(c10::DispatchKey::PythonTLSSnapshot);
+           !op.hasKernelForDispatchKey(c10::DispatchKey::PythonTLSSnapshot) && has_torchs_autograd(op);
   }
 
  private:
+  // A kernel's description names the file that registered it.
+  static bool has_torchs_autograd(const Op& op) {
+    const std::string origin = op.getComputedKernelForDispatchKey(c10::DispatchKey::AutogradCPU).debug();
+    return origin.find("/VariableType") != origin.npos || origin.find("/VariableFallbackKernel") != origin.npos;
+  }
+
+  bool autograd_was_replaced(const Op& op, c10::DispatchKeySet keys) const {
+    return keys.has(c10::DispatchKey::AutogradFunctionality) &&
+           !kernel_for(op, keys.remove(c10::DispatchKey::PythonTLSSnapshot))._equalsBoxedAndUnboxed(autograd_);
+  }
+
   static bool unrecorded(c10::ArrayRef<c10::IValue> values, bool& dtensor) {
     for (const c10::IValue& value : values) {
       if (value.isTensor() && value.toTensor().defined()) {
@@ -118,34 +153,12 @@ class Entrance final : public c10::OperatorKernel {
   }
 
   c10::SafeKernelFunction stock_;
+  c10::KernelFunction autograd_;  // torch's own
 };
 
-template <typename Functor>
-void put_in_front(const Op& op, c10::DispatchKey key) {
-  auto kernel = c10::BoxedKernel::makeFromFunctor(std::make_unique<Functor>(op.getComputedKernelForDispatchKey(key)));
-  new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().registerImpl(
-      op.operator_name(), key, c10::KernelFunction::makeFromBoxedKernel(std::move(kernel)), std::nullopt, nullptr,
-      "dtensor-dispatch"));
-}
+inline size_t argument_count(const Op& op) { return op.schema().arguments().size(); }
 
-// Ops are never freed, so a handle to one may be kept by pointer.
-inline const Op* find_op(const std::string& name, const std::string& overload) {
-  static auto* const handles = new std::unordered_map<c10::OperatorName, Op>;
-  Op op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
-  return &handles->insert_or_assign(op.operator_name(), op).first->second;
-}
-
-// For good: the dispatch table cannot change under running threads. Leaves alone an op that has
-// a kernel at this key, ours or not.
-inline void install_kernel(const std::string& name, const std::string& overload) {
-  std::optional<Op> op = c10::Dispatcher::singleton().findSchema({name, overload});
-  if (op && !op->hasKernelForDispatchKey(c10::DispatchKey::Python)) {
-    put_in_front<Kernel>(*op, c10::DispatchKey::Python);
-    if (Entrance::suits(*op)) {
-      put_in_front<Entrance>(*op, c10::DispatchKey::PythonTLSSnapshot);
-    }
-  }
-}
+inline size_t result_count(const Op& op) { return op.schema().returns().size(); }
 
 inline c10::IValue to_argument(const Op& op, size_t index, PyObject* value) {
   const c10::Argument& argument = op.schema().arguments().at(index);
@@ -194,13 +207,13 @@ inline void append(c10::IValue& list, c10::IValue&& value) {
 
 inline c10::IValue copy_of_list(const c10::IValue& list) { return list.toList().copy(); }
 
-// The caller owns the list alone.
+// The caller owns the list alone, and has checked the index.
 inline c10::IValue& item(c10::IValue& list, size_t index) { return const_cast<c10::IValue&>(list.toListRef()[index]); }
 
 inline void keep_items(c10::IValue& list, const std::vector<int64_t>& indices) {
   c10::List<at::Tensor> kept;
   for (int64_t index : indices) {
-    kept.push_back(list.toListRef()[index].toTensor());
+    kept.push_back(list.toListRef().at(index).toTensor());
   }
   list = std::move(kept);
 }

@@ -19,13 +19,6 @@ namespace autograd = torch::autograd;
 inline PyObject* (*node_backward)(PyObject* plan, PyObject* mesh, PyObject* grad) = nullptr;
 inline PyObject* (*node_context)(PyObject* plan, PyObject* mesh) = nullptr;
 
-inline pybind11::object checked(PyObject* result) {
-  if (!result) {
-    throw_python_error();
-  }
-  return pybind11::reinterpret_steal<pybind11::object>(result);
-}
-
 class BoundaryNode : public autograd::Node {
  public:
   BoundaryNode(autograd::edge_list&& edges, PyObject* plan, PyObject* mesh)
@@ -45,7 +38,7 @@ class BoundaryNode : public autograd::Node {
     }
     HoldGil gil;
     pybind11::object grad = checked(THPVariable_Wrap(std::move(grads[0])));
-    return {tensor_of(checked(node_backward(plan_, mesh_, grad.ptr())).ptr())};
+    return {checked_tensor(checked(node_backward(plan_, mesh_, grad.ptr())).ptr())};
   }
 
   // Compiled autograd traces torch's own backward, as it would for a Python autograd function.
@@ -81,7 +74,7 @@ class BoundaryNode : public autograd::Node {
         pybind11::make_tuple(checked(THPVariable_Wrap(grads[0]))), pybind11::make_tuple(result_metadata),
         pybind11::tuple(), std::get<0>(saved.retrieve_pynode_objs(this)), checked(node_context(plan_, mesh_)),
         pybind11::none(), pybind11::list());
-    return {tensor_of(results[0].ptr())};
+    return {checked_tensor(results[0].ptr())};
   }
 
  private:

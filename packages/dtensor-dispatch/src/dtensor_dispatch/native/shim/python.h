@@ -50,6 +50,14 @@ inline void set_python_error() { torch::translate_exception_to_python(std::curre
   throw std::move(error);
 }
 
+// Takes over a new reference, or throws the Python error that its absence stands for.
+inline pybind11::object checked(PyObject* result) {
+  if (!result) {
+    throw_python_error();
+  }
+  return pybind11::reinterpret_steal<pybind11::object>(result);
+}
+
 // Borrowed. Null once the referent is gone.
 inline PyObject* referent(PyObject* weak) {
   PyObject* object = reinterpret_cast<PyWeakReference*>(weak)->wr_object;
@@ -58,11 +66,6 @@ inline PyObject* referent(PyObject* weak) {
 
 inline PyObject*& slot(PyObject* object, Py_ssize_t offset) {
   return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset);
-}
-
-inline Py_ssize_t slot_offset(PyObject* descriptor) {
-  TORCH_CHECK_TYPE(Py_IS_TYPE(descriptor, &PyMemberDescr_Type), "expected a slot");
-  return reinterpret_cast<PyMemberDescrObject*>(descriptor)->d_member->offset;
 }
 
 // The C++ value inside one of torch's placements, whose type the caller has checked.
@@ -74,7 +77,10 @@ const Placement* placement_of(PyObject* object) {
 
 inline PyObject* to_python(const c10::IValue& value) { return torch::jit::toPyObject(value).release().ptr(); }
 
+inline bool is_dtype(int64_t number) { return 0 <= number && number < static_cast<int64_t>(at::ScalarType::Undefined); }
+
 inline PyObject* dtype_to_python(int64_t dtype) {
+  TORCH_CHECK_VALUE(is_dtype(dtype), dtype, " is not a dtype");
   return Py_NewRef(reinterpret_cast<PyObject*>(torch::getTHPDtype(static_cast<at::ScalarType>(dtype))));
 }
 

@@ -14,6 +14,7 @@
 namespace shim {
 
 inline std::atomic<bool> switched_on{false};
+inline PyTypeObject* tensor_type = nullptr;
 inline PyTypeObject* dtensor_type = nullptr;
 inline PyTypeObject* pending_type = nullptr;
 
@@ -26,7 +27,17 @@ struct TensorObject {
   PyObject_HEAD at::Tensor tensor;
 };
 
+// The caller has checked the type.
 inline at::Tensor& tensor_of(PyObject* object) { return reinterpret_cast<TensorObject*>(object)->tensor; }
+
+// For what Python code has returned. As in autograd, None stands for an undefined tensor.
+inline at::Tensor checked_tensor(PyObject* object) {
+  if (object == Py_None) {
+    return {};
+  }
+  TORCH_CHECK_TYPE(PyObject_TypeCheck(object, tensor_type), "expected a tensor, got ", Py_TYPE(object)->tp_name);
+  return tensor_of(object);
+}
 
 // Borrowed. Null if Python has never seen the tensor.
 inline PyObject* object_of(const at::Tensor& tensor) {
@@ -37,10 +48,10 @@ inline int64_t device_type(const at::Tensor& tensor) { return static_cast<int64_
 
 inline bool is_subclass(const at::Tensor& tensor) { return tensor.key_set().has(c10::DispatchKey::Python); }
 
-// A tracer's stand-in: symbolic, or a fake tensor, which is a subclass over meta storage.
-inline bool is_stand_in(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() ||
-         (is_subclass(tensor) && tensor.key_set().has_backend(c10::BackendComponent::MetaBit));
+// Strided, of known sizes, and with no __torch_dispatch__ of its own.
+inline bool is_dense(const at::Tensor& tensor) {
+  return tensor.defined() && !is_subclass(tensor) && !tensor.is_nested() && tensor.layout() == at::kStrided &&
+         !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
 }
 
 // Dispatch modes, tracers and torch.func all work by adding a key to the thread's dispatch state. Keys
@@ -111,7 +122,10 @@ inline c10::Storage storage_without_data(const at::Tensor& inner, at::IntArrayRe
 inline PyObject* new_wrapper(PyTypeObject* type, const at::Tensor& inner, at::IntArrayRef sizes,
                              at::IntArrayRef strides, const at::Tensor* base, const at::Tensor* storage_owner) {
   constexpr c10::DispatchKeySet lazy_bits({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});
-  c10::Storage storage = storage_owner ? storage_owner->storage() : storage_without_data(inner, sizes, strides);
+  // `to` is declared as a view, yet its result may lie on another device, which a wrapper reads from its storage.
+  base = base && base->defined() && base->device() == inner.device() ? base : nullptr;
+  const bool shares = storage_owner && storage_owner->has_storage() && storage_owner->device() == inner.device();
+  c10::Storage storage = shares ? storage_owner->storage() : storage_without_data(inner, sizes, strides);
   auto inherited = c10::DispatchKeySet::from_raw_repr(inner.key_set().raw_repr() & lazy_bits.raw_repr() &
                                                       ~c10::full_backend_mask);
   at::Tensor wrapper =

@@ -1,0 +1,97 @@
+"""Telling apart three kinds of exception that come out of planning.
+
+- torch rejects the call. It goes to stock, which raises in its own words.
+- We have a bug. The call goes to stock with a reason that says so, or under `verify`, the exception is raised.
+- Something interrupted the thread, such as a signal's handler. That exception is the program's, and is raised.
+
+An interruption can be of any class. But planning has no side effects, so it can be run again: only
+the other two kinds come back at the same place.
+"""
+
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+from ._core import Spec
+
+_T = TypeVar("_T")
+_CORE = Spec.__module__.rpartition(".")[0]
+
+_raising_own_bugs = False
+
+
+class Failure(NamedTuple):
+    reason: str  # that is counted
+    rejection: type[Exception] | None = None  # the class of torch's exception; None for a bug of ours
+
+
+def raise_own_bugs(on: bool) -> None:
+    global _raising_own_bugs
+    _raising_own_bugs = on
+
+
+def attempt(plan: Callable[[], _T], rejected: str) -> _T | Failure:
+    """The result of `plan()`, or why there is none. `rejected` is the reason if torch or dtensor-core raises."""
+    try:
+        return plan()
+    except Exception as error:
+        # This one is how torch says that an op has no rule, which is too common to plan twice for.
+        if not isinstance(_root(error), NotImplementedError):
+            _raise_interruption(plan, error)
+        if not any(map(_is_bug, _causes(error))):
+            return Failure(rejected, type(error))
+        if _raising_own_bugs:
+            raise
+        return Failure(f"a bug in dtensor-dispatch, whose {type(_root(error)).__name__} enable(verify=True) raises")
+
+
+def _raise_interruption(plan: Callable[[], object], first: Exception) -> None:
+    try:
+        plan()
+    except Exception as second:
+        if _place(second) == _place(first):
+            return
+        # One of the two was an interruption, and a third try says which.
+        try:
+            plan()
+        except Exception as third:
+            if _place(third) == _place(first):
+                raise _root(second) from None
+    raise _root(first) from None
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """torch wraps some exceptions in others."""
+    seen: BaseException | None = error
+    for _ in range(16):  # a chain may be a circle
+        if seen is not None:
+            yield seen
+            seen = seen.__cause__
+
+
+def _root(error: BaseException) -> BaseException:
+    return list(_causes(error))[-1]
+
+
+def _place(error: BaseException) -> object:
+    root = _root(error)
+    frames = traceback.walk_tb(root.__traceback__)
+    return type(root), [(frame.f_code, line) for frame, line in frames if frame.f_globals is not globals()]
+
+
+def _is_bug(error: BaseException) -> bool:
+    """Whether it was raised by our code, or by something that we called other than torch or dtensor-core."""
+    modules = [_package_of(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if __package__ not in modules:
+        return False
+    called = modules[len(modules) - modules[::-1].index(__package__) :]
+    return not called or called[0] not in ("torch", _CORE)
+
+
+def _package_of(frame: types.FrameType) -> str:
+    name = str(frame.f_globals.get("__name__"))
+    # An error from torch's C++ has no frame of its own, so the binding module counts as torch.
+    return (
+        "torch" if name.startswith("torch.") or name in ("torch", f"{__package__}._torch") else name.rpartition(".")[0]
+    )

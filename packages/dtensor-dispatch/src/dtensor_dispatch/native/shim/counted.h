@@ -1,0 +1,41 @@
+// What this thread's current call has been counted as. The calls that it makes on the way, such as the
+// parts of a composite op, change that count instead of adding their own (see tally.pxi).
+#pragma once
+
+#include "python.h"
+
+namespace shim {
+
+// From the cheapest to the dearest.
+enum Served {
+  UNCOUNTED,
+  CACHED,
+  RESIZED,    // a plan was fitted to new sizes, from an earlier answer of torch's
+  ASKED,      // torch was asked for a plan
+  DECLINED,   // the call went to torch's own path
+  WITH_MODE,  // declined for now: a dispatch mode has the call, and may pass it back
+};
+
+struct CurrentCall {
+  int depth = 0;
+  Served served = UNCOUNTED;
+  PyObject* tally = nullptr;  // borrowed: tallies are never freed
+};
+
+inline CurrentCall* current_call() {
+  static thread_local constinit CurrentCall call;
+  return &call;
+}
+
+// Everything that is counted from `enter` until this is destroyed is one call.
+struct OneCall {
+  CurrentCall* call = nullptr;
+  void enter() { ++(call = current_call())->depth; }
+  ~OneCall() {
+    if (call && --call->depth == 0) {
+      call->served = UNCOUNTED;
+    }
+  }
+};
+
+}  // namespace shim

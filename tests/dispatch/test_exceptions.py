@@ -1,0 +1,122 @@
+"""No exception is lost, or blamed on the wrong party."""
+
+import gc
+import signal
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _redistribute, _sharding_prop, _utils
+
+import dtensor_dispatch
+from dtensor_dispatch import _crossings, _propagation, _routes
+from support.dtensors import GRID, declined, put, replayed
+
+
+@pytest.fixture(autouse=True)
+def empty_cache():
+    dtensor_dispatch.clear_cache()
+    yield
+    dtensor_dispatch.disable()
+
+
+def test_a_collection_runs_no_python_of_ours(fake_world):
+    """In a callback, a signal's handler could run, and Python would print its exception and carry on."""
+    group = dist.new_group([2, 3])
+    mesh = dist.DeviceMesh.from_group(group, "cpu")
+    DTensor.from_local(torch.ones(13, 17), mesh, [Shard(0)]).neg()
+    dist.destroy_process_group(group)
+    files = set()
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and files.add((frame.f_code.co_filename, frame.f_code.co_name))
+    )
+    try:
+        del mesh
+        gc.collect()
+        dtensor_dispatch.clear_cache()
+        gc.collect()
+    finally:
+        sys.setprofile(None)
+    assert {name for file, name in files if "dtensor_" in file} == {"clear_cache"}
+
+
+def interrupt_in(monkeypatch, owner, name, error, on_calls=(1,)):
+    """Have a signal's handler raise `error` inside these calls of one of torch's functions."""
+    original, calls = getattr(owner, name), []
+
+    def handler(*_):
+        raise error
+
+    def interrupted(*args, **kwargs):
+        calls.append(None)
+        if len(calls) in on_calls:
+            before = signal.signal(signal.SIGUSR1, handler)
+            try:
+                signal.raise_signal(signal.SIGUSR1)
+            finally:
+                signal.signal(signal.SIGUSR1, before)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, interrupted)
+
+
+PLANNERS = {
+    "op": (_sharding_prop, "_propagate_use_strided_shard_flag", lambda x: x.sum(1)),
+    "decomposition": (_sharding_prop.DecompShardingStrategy, "propagate_strategy", lambda x: x.aminmax(dim=1)),
+    "route": (_redistribute, "_gen_transform_infos_non_cached", lambda x: x.redistribute(placements=[Replicate()])),
+    "boundary": (_utils, "compute_global_tensor_info", lambda x: DTensor.from_local(GRID[1:], x.device_mesh)),
+}
+
+
+@pytest.mark.parametrize("error", [TimeoutError, RuntimeError, ValueError, KeyboardInterrupt])
+@pytest.mark.parametrize("planner", PLANNERS)
+def test_an_interruption_of_planning_is_raised_and_not_remembered(line, monkeypatch, planner, error):
+    owner, name, call = PLANNERS[planner]
+    x = put(GRID, line, Shard(0))
+    interrupt_in(monkeypatch, owner, name, error("time is up"))
+    with pytest.raises(error, match="time is up"):
+        call(x)
+    with replayed(misses=1):
+        call(x)
+
+
+def test_an_interruption_while_torch_rejects_the_call(line, monkeypatch):
+    x = put(GRID, line, Shard(0))
+    interrupt_in(monkeypatch, _sharding_prop, "detect_fake_mode", TimeoutError("time is up"), on_calls=(2,))
+    with pytest.raises(TimeoutError, match="time is up"):
+        x.view(5)
+    with declined("torch's sharding propagation raises"), pytest.raises(RuntimeError, match="propagation failed"):
+        x.view(5)
+
+
+def test_an_interrupted_enable_leaves_torch_as_it_was(monkeypatch):
+    dtensor_dispatch.disable()
+    before = dict(vars(DTensor)), dict(vars(_redistribute)), gc.callbacks.copy()
+    interrupt_in(monkeypatch, dtensor_dispatch._bypassed, "is_patch", KeyboardInterrupt(), on_calls=(3,))
+    with pytest.raises(KeyboardInterrupt):
+        dtensor_dispatch.enable()
+    assert not dtensor_dispatch.is_enabled() and (vars(DTensor), vars(_redistribute), gc.callbacks) == before
+
+
+BUGS = {
+    "op": (_propagation, "_outputs", lambda x: x.neg()),
+    "inside torch's call": (_propagation, "_per_thread", lambda x: x.neg()),
+    "route": (_routes, "Steps", lambda x: x.redistribute(placements=[Replicate()])),
+    "boundary": (_crossings, "_cast", lambda x: x.redistribute(placements=[Replicate()])),
+}
+
+
+@pytest.mark.parametrize("place", BUGS)
+def test_a_bug_of_ours_is_named_as_one_and_raised_under_verify(line, place):
+    module, name, call = BUGS[place]
+    x = put(GRID, line, Partial())
+    with pytest.MonkeyPatch.context() as patcher:
+        patcher.setattr(module, name, None)
+        with declined("a bug in dtensor-dispatch"):
+            assert call(x).shape == GRID.shape
+        dtensor_dispatch.enable(verify=True)
+        with pytest.raises((TypeError, AttributeError), match="NoneType"):
+            call(x)
+    with replayed(misses=1):
+        call(x)
