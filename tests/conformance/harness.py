@@ -12,6 +12,7 @@ import logging
 import random
 import signal
 import warnings
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import dtensor_dispatch
 from support.dtensors import describe, first_difference, on_stock, put
 
+from .stock_faults import STOCK_FAULTS, is_stock_fault
+
 STOCK_SECONDS = 1.5  # torch plans some ops by trying each layout on their decomposition, which can take minutes
 LARGEST = 2000
 MIRRORED = {
@@ -30,6 +33,12 @@ MIRRORED = {
     "reduce_scatter_tensor": lambda x, *_: x.chunk(2)[-1].clone(),
 }
 issued = []
+
+
+class Difference(NamedTuple):
+    variant: str
+    text: str
+    is_stock_fault: bool
 
 
 class TooSlow(BaseException):
@@ -109,14 +118,18 @@ def time_limit():
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
-def check_op(index, sample_count):
+def check_op(index, sample_count, keep=lambda sample: True):
     """Return the op's name, how it differs from stock, and some counts."""
     op_db, mesh, _ = set_up()
     info, differences, counts = op_db[index], [], collections.Counter()
     dtype = next((d for d in (torch.float32, torch.int64, torch.complex64) if info.supports_dtype(d, "cpu")), None)
-    samples = [sample for sample in info.sample_inputs("cpu", dtype) if is_ordinary(sample)] if dtype else []
+    samples = (
+        [sample for sample in info.sample_inputs("cpu", dtype) if is_ordinary(sample) and keep(sample)] if dtype else []
+    )
     samples = random.Random(index).sample(samples, min(sample_count, len(samples)))
     layouts, values = ("replicated", "sharded", "uneven", "partial"), "empty" not in info.name
+    # Its backward can read memory that was never written, on both sides. This has torch fill such memory.
+    torch.use_deterministic_algorithms(info.name == "nn.functional.rrelu")
     for sample, (variant, call), layout in itertools.product(samples, variants(info), layouts):
         run = functools.partial(observe, call, sample, layout, mesh, values)
         try:
@@ -127,7 +140,8 @@ def check_op(index, sample_count):
             break
         for phase in ("cold", "warm"):
             if (got := run()) != expected:
-                differences.append((variant, f"{layout}, {phase}: {first_difference(got, expected)}"))
+                text = f"{info.full_name} {variant}, {layout}, {phase}: {first_difference(got, expected)}"
+                differences.append(Difference(variant, text, is_stock_fault(info.full_name, variant, sample)))
         counts["cases"] += 1
         if not isinstance(expected[0], type):
             stats = dtensor_dispatch.stats()
@@ -135,6 +149,12 @@ def check_op(index, sample_count):
             for (_, reason), count in stats.fallbacks.items():
                 counts[f"fallback: {reason}"] += count
     return info.full_name, differences, counts
+
+
+def check_stock_fault(name):
+    """How a few of the samples that `stock_faults.py` lists for this op differ from stock."""
+    [index] = [index for index, info in enumerate(set_up()[0]) if info.full_name == name]
+    return check_op(index, 6, STOCK_FAULTS[name].has_sample)[1]
 
 
 def is_ordinary(sample):

@@ -1,14 +1,49 @@
-"""Where we differ from stock because stock is wrong: by op and variant, with the reason."""
+"""Where we differ from stock because stock is wrong. A test fails if an entry is no longer needed."""
 
-_STALE_SHAPE = "an in-place view that keeps its placements leaves the old shape or strides in stock's DTensor"
+from collections.abc import Callable
+from typing import NamedTuple
 
-STOCK_FAULTS = {
-    **{(name, "in-place"): _STALE_SHAPE for name in ("squeeze", "squeeze.multiple", "unsqueeze", "t", "transpose")},
-    **{
-        (name, variant): f"it may call squeeze_, and {_STALE_SHAPE}"
-        for name in ("quantile", "nanquantile", "matmul", "__rmatmul__")
-        for variant in ("forward", "backward", "out")
-    },
-    ("nn.functional.rrelu", "backward"): "the noise goes to a redistributed copy, so both read uninitialised memory",
-    ("polar", "backward"): "stock raises, as its cache cannot hash a complex number",
-}
+import torch
+
+ALL = ("2.13", "2.14", "2.15", "2.16")
+
+
+class Fault(NamedTuple):
+    op: str
+    variants: tuple[str, ...]
+    has_sample: Callable
+    versions: tuple[str, ...]
+    reason: str
+
+
+def _squeezes(sample):
+    return sample.input.squeeze(*sample.args).shape != sample.input.shape
+
+
+def _vector_by_matrix(left, right):
+    return (left.dim(), right.dim()) == (1, 2)
+
+
+def _one_quantile(sample):
+    return isinstance(sample.args[0], float)
+
+
+_STALE_SHAPE = "an in-place view leaves the old shape in stock's DTensor, if the placements stay the same"
+_CALLS_SQUEEZE = f"it calls squeeze_, and {_STALE_SHAPE}"
+
+_FAULTS = [
+    Fault("squeeze", ("in-place",), _squeezes, ALL, _STALE_SHAPE),
+    Fault("squeeze.multiple", ("in-place",), _squeezes, ALL, _STALE_SHAPE),
+    Fault("t", ("in-place",), lambda s: s.input.dim() == 2, ALL[1:], _STALE_SHAPE),
+    Fault("matmul", ("forward", "out"), lambda s: _vector_by_matrix(s.input, s.args[0]), ALL, _CALLS_SQUEEZE),
+    Fault("__rmatmul__", ("forward",), lambda s: _vector_by_matrix(s.args[0], s.input), ALL, _CALLS_SQUEEZE),
+    Fault("quantile", ("forward", "out"), _one_quantile, ALL, _CALLS_SQUEEZE),
+    Fault("nanquantile", ("forward", "backward", "out"), _one_quantile, ALL, _CALLS_SQUEEZE),
+    Fault("polar", ("backward",), lambda s: True, ALL, "stock raises, as its cache cannot hash a complex number"),
+]
+STOCK_FAULTS = {fault.op: fault for fault in _FAULTS if ".".join(torch.__version__.split(".")[:2]) in fault.versions}
+
+
+def is_stock_fault(op, variant, sample):
+    fault = STOCK_FAULTS.get(op)
+    return fault is not None and variant in fault.variants and fault.has_sample(sample)

@@ -7,28 +7,37 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from .harness import check_op, op_count
+from .harness import check_op, check_stock_fault, op_count
 from .stock_faults import STOCK_FAULTS
+
+
+def workers():
+    return ProcessPoolExecutor(min(os.cpu_count(), 2), multiprocessing.get_context("spawn"))
 
 
 def conform(choose, sample_count):
     total, unexplained = collections.Counter(), []
-    with ProcessPoolExecutor(min(os.cpu_count(), 2), multiprocessing.get_context("spawn")) as pool:
+    with workers() as pool:
         indices = choose(range(pool.submit(op_count).result()))
         for name, differences, counts in pool.map(functools.partial(check_op, sample_count=sample_count), indices):
             total += counts
-            found = [
-                f"{name} {variant}, {text}" for variant, text in differences if (name, variant) not in STOCK_FAULTS
-            ]
+            found = [difference.text for difference in differences if not difference.is_stock_fault]
             unexplained += found
             print(found[0][:600] if found else f"{name}: {counts['cases']} cases", flush=True)
     print(f"{len(indices)} ops, {total['hits'] / total['calls']:.1%} of warm calls replayed, {dict(total)}")
-    assert not unexplained
+    assert not unexplained and not [reason for reason in total if "a bug" in reason]
     assert total["hits"] >= 0.9 * total["calls"]
 
 
 def test_a_seeded_slice():
     conform(lambda indices: random.Random(0).sample(indices, 24), sample_count=1)
+
+
+def test_each_listed_fault_of_stock_is_still_there():
+    with workers() as pool:
+        found = dict(zip(STOCK_FAULTS, pool.map(check_stock_fault, STOCK_FAULTS), strict=True))
+    differing = {name: {difference.variant for difference in differences} for name, differences in found.items()}
+    assert differing == {name: set(fault.variants) for name, fault in STOCK_FAULTS.items()}
 
 
 @pytest.mark.slow
