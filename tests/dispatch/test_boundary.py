@@ -9,7 +9,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dtensor_dispatch
-from support.dtensors import GRID, assert_as_stock, collectives, put, replayed
+from support.dtensors import GRID, agrees_with_stock, assert_as_stock, collectives, put, replayed
 from support.ranks import on_ranks
 
 
@@ -54,7 +54,9 @@ def test_every_argument_keeps_its_meaning(mesh):
     unwraps = [{}, {"grad_placements": [Shard(1)]}]
     for placement, wrap, move, unwrap in itertools.product([Partial(), Replicate(), Shard(0)], wraps, moves, unwraps):
         options = {"wrap": wrap, "move": move, "unwrap": unwrap}
-        assert_as_stock(lambda: round_trip(mesh, placement, **options), note=(placement, options))  # noqa: B023
+        raised = agrees_with_stock(lambda: round_trip(mesh, placement, **options), note=(placement, options))  # noqa: B023
+        # Not every torch can make a sharded gradient partial.
+        assert not raised or (placement.is_shard() and "grad_placements" in wrap), (placement, options)
 
     def uneven():
         local = GRID[: 2 - dist.get_rank()].t().clone().requires_grad_()

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _redistribute, _sharding_prop, _utils
 
 import dtensor_dispatch
@@ -38,7 +39,7 @@ def test_a_collection_runs_no_python_of_ours(fake_world):
         gc.collect()
     finally:
         sys.setprofile(None)
-    assert {name for file, name in files if "dtensor_" in file} == {"clear_cache"}
+    assert {name for file, name in files if "dtensor_" in file} <= {"clear_cache", "clear"} and files
 
 
 def interrupt_in(monkeypatch, owner, name, error, on_calls=(1,)):
@@ -46,7 +47,7 @@ def interrupt_in(monkeypatch, owner, name, error, on_calls=(1,)):
     original, calls = getattr(owner, name), []
 
     def handler(*_):
-        raise error
+        raise error from OSError("an earlier problem")
 
     def interrupted(*args, **kwargs):
         calls.append(None)
@@ -69,7 +70,7 @@ PLANNERS = {
 }
 
 
-@pytest.mark.parametrize("error", [TimeoutError, RuntimeError, ValueError, KeyboardInterrupt])
+@pytest.mark.parametrize("error", [TimeoutError, RuntimeError, NotImplementedError, KeyboardInterrupt])
 @pytest.mark.parametrize("planner", PLANNERS)
 def test_an_interruption_of_planning_is_raised_and_not_remembered(line, monkeypatch, planner, error):
     owner, name, call = PLANNERS[planner]
@@ -90,6 +91,35 @@ def test_an_interruption_while_torch_rejects_the_call(line, monkeypatch):
         x.view(5)
 
 
+@pytest.mark.parametrize("name", ["__exit__", "dispatch"])
+def test_an_interruption_leaves_no_fake_mode_behind(line, name):
+    original = getattr(FakeTensorMode, name)
+
+    def interrupted(mode, *args):
+        if name == "__exit__" and len(mode.enter_stack) > 1:
+            return original(mode, *args)
+        mode.in_kernel_invocation = True
+        raise KeyboardInterrupt
+
+    x = put(GRID, line, Shard(0))
+    with pytest.MonkeyPatch.context() as patcher, pytest.raises(KeyboardInterrupt):
+        patcher.setattr(FakeTensorMode, name, interrupted)
+        x.neg()
+    assert type(torch.ones(1)) is torch.Tensor
+    with replayed(misses=2):
+        x.neg(), x.sum(1)
+
+
+def test_an_interrupted_disable_is_off_and_can_be_turned_on(line, monkeypatch):
+    before = len(gc.callbacks)
+    interrupt_in(monkeypatch, dtensor_dispatch._bypassed, "is_ours", KeyboardInterrupt(), on_calls=(2,))
+    with pytest.raises(KeyboardInterrupt):
+        dtensor_dispatch.disable()
+    assert not dtensor_dispatch.is_enabled() and dtensor_dispatch.enable() and len(gc.callbacks) == before
+    with replayed(misses=None):
+        put(GRID, line, Shard(0)).neg()
+
+
 def test_an_interrupted_enable_leaves_torch_as_it_was(monkeypatch):
     dtensor_dispatch.disable()
     before = dict(vars(DTensor)), dict(vars(_redistribute)), gc.callbacks.copy()
@@ -101,7 +131,7 @@ def test_an_interrupted_enable_leaves_torch_as_it_was(monkeypatch):
 
 BUGS = {
     "op": (_propagation, "_outputs", lambda x: x.neg()),
-    "inside torch's call": (_propagation, "_per_thread", lambda x: x.neg()),
+    "inside torch's call": (_propagation, "_idle_fake_modes", lambda x: x.neg()),
     "route": (_routes, "Steps", lambda x: x.redistribute(placements=[Replicate()])),
     "boundary": (_crossings, "_cast", lambda x: x.redistribute(placements=[Replicate()])),
 }

@@ -30,7 +30,7 @@ def test_a_million_hits_leak_nothing(line):
 
     counts, blocks = work(10), sys.getallocatedblocks()
     with replayed():
-        assert work(70_000) == counts
+        assert work(72_000) == counts
     assert dtensor_dispatch.stats().hits > 1_000_000 and sys.getallocatedblocks() < blocks + 500
 
 

@@ -1,12 +1,15 @@
 """What others register or patch, before or after enable(), keeps working."""
 
 import functools
+import inspect
+from unittest import mock
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _api, _dispatch, _redistribute
+from torch.distributed.tensor.experimental import register_sharding
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -122,6 +125,32 @@ def test_disable_leaves_a_later_patch_of_torchs_planning(monkeypatch):
     patch = _redistribute.get_redistribute_planner
     dtensor_dispatch.disable()
     assert _redistribute.get_redistribute_planner is patch
+
+
+def test_a_table_of_rules_that_was_taken_before_enable(line):
+    dtensor_dispatch.disable()
+    propagator, op = DTensor._op_dispatcher.sharding_propagator, torch.ops.aten.tril.default
+    tables, x = (propagator.op_strategy_funcs, propagator.op_single_dim_strategy_funcs), put(GRID, line, Replicate())
+    before = [dict(table) for table in tables]
+    with mock.patch.dict(tables[0]), mock.patch.dict(tables[1]), mock.patch.dict(propagator.op_to_schema_info):
+        dtensor_dispatch.enable()
+        x.tril()
+        tables[1].pop(op, None)
+        register_sharding(op)(lambda x: [([Shard(1)], [Shard(1)])])
+        with replayed(misses=1):
+            x.tril()
+    with replayed(misses=1):
+        assert x.tril().placements == (Replicate(),)
+    dtensor_dispatch.disable()
+    assert [propagator.op_strategy_funcs, propagator.op_single_dim_strategy_funcs] == before
+    assert {type(table) for table in tables} == {dict}
+
+
+@pytest.mark.parametrize("name", ["to_local", "full_tensor"])
+def test_a_method_that_is_compiled_through_its_class(line, name):
+    x = put(GRID, line, Replicate())
+    compiled = torch.compile(lambda x: getattr(DTensor, name)(x) + 1, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(x), GRID + 1) and f"def {name}(" in inspect.getsource(getattr(DTensor, name))
 
 
 class Logging(torch.Tensor):

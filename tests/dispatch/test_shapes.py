@@ -181,7 +181,7 @@ def test_a_transformer_block_on_a_new_length_asks_torch_only_how_to_redistribute
         block(50), block(70)
         with replayed(misses=None):
             block(110)
-    redistributions = {"full_tensor", "from_local backward"} if mode is torch.enable_grad else {"full_tensor"}
+    redistributions = ["full_tensor"] + ["aten.native_layer_norm_backward.default"] * (mode is torch.enable_grad)
     assert {tally.name: tally.misses for tally in tallies() if tally.misses} == dict.fromkeys(redistributions, 1)
 
 

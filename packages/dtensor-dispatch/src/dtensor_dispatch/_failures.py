@@ -11,7 +11,7 @@ the other two kinds come back at the same place.
 import traceback
 import types
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 from ._core import Spec
 
@@ -36,8 +36,7 @@ def attempt(plan: Callable[[], _T], rejected: str) -> _T | Failure:
     try:
         return plan()
     except Exception as error:
-        # This one is how torch says that an op has no rule, which is too common to plan twice for.
-        if not isinstance(_root(error), NotImplementedError):
+        if not _says_no_rule(error):  # which is too common to plan twice for
             _raise_interruption(plan, error)
         if not any(map(_is_bug, _causes(error))):
             return Failure(rejected, type(error))
@@ -57,8 +56,23 @@ def _raise_interruption(plan: Callable[[], object], first: Exception) -> None:
             plan()
         except Exception as third:
             if _place(third) == _place(first):
-                raise _root(second) from None
-    raise _root(first) from None
+                _raise_again(second)
+    _raise_again(first)
+
+
+def _raise_again(error: Exception) -> NoReturn:
+    # Whatever stops torch from trying an op's decomposition comes out as the cause of a NotImplementedError.
+    is_wrapped = isinstance(error, NotImplementedError) and _is_raised_by_torch(error)
+    raise error.__cause__ if is_wrapped and error.__cause__ else error
+
+
+def _says_no_rule(error: Exception) -> bool:
+    return isinstance(_root(error), NotImplementedError) and _is_raised_by_torch(_root(error))
+
+
+def _is_raised_by_torch(error: BaseException) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(frames) and str(frames[-1].f_globals.get("__name__")).startswith("torch.")
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:

@@ -29,25 +29,21 @@ class _Applied(NamedTuple):
     original: Any
 
 
-class _Rules(dict[Any, Any]):
-    """One of torch's tables of sharding rules, which tells us when it changes."""
+def _reporting_dict(changed: Callable[[Iterable[_torch.Op]], None]) -> type:
+    """A class for torch's tables of sharding rules, which calls `changed` with the ops that each change adds."""
 
-    changed: Callable[[Iterable[_torch.Op]], None]
+    def reporting(name: str) -> Callable[..., Any]:
+        def method(self: dict[Any, Any], *args: Any, **kwargs: Any) -> Any:
+            known = set(self)
+            try:
+                return getattr(dict, name)(self, *args, **kwargs)
+            finally:
+                changed(self.keys() - known)
 
+        return method
 
-def _reporting(name: str) -> Callable[..., Any]:
-    def method(self: _Rules, *args: Any, **kwargs: Any) -> Any:
-        known = set(self)
-        try:
-            return getattr(dict, name)(self, *args, **kwargs)
-        finally:
-            self.changed(self.keys() - known)
-
-    return method
-
-
-for _name in ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update"):
-    setattr(_Rules, _name, _reporting(_name))
+    changers = ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update")
+    return type("Rules", (dict,), {"__slots__": (), **{name: reporting(name) for name in changers}})
 
 
 class Patches:
@@ -56,13 +52,17 @@ class Patches:
         self._applied: list[_Applied] = []
         self._stock_attributes: dict[str, Any] = {}  # of DTensor, as they were before we first replaced them
         self._follows_libraries = False
+        self._rules_class = _reporting_dict(self._rules_changed)
+        self._watched_rules: list[dict[Any, Any]] = []
         for name in _torch.all_op_names():
             if name.startswith(_ALWAYS_SERVED):
                 native.install_kernel(*name.partition(".")[::2])
         _bypassed.ours[:] = [getattr(native, name) for name in _BOUNDARY]
 
     def apply(self) -> None:
+        self.undo()  # in case the last was interrupted
         try:
+            self._watch_rules()
             gc.callbacks.append(self._native.before_collection)
             for owner, name, value in self._replacements():
                 self._applied.append(_Applied(owner, name, value, vars(owner).get(name, _INHERITED)))
@@ -82,21 +82,25 @@ class Patches:
         while self._applied:
             owner, name, value, original = self._applied[-1]
             if vars(owner).get(name) is value:
-                if isinstance(value, _Rules):
-                    _copy_rules(value, original)
                 delattr(owner, name) if original is _INHERITED else setattr(owner, name, original)
             self._applied.pop()
+        while self._watched_rules:
+            self._native.set_dict_class(self._watched_rules[-1], dict)
+            self._watched_rules.pop()
         with contextlib.suppress(ValueError):
             gc.callbacks.remove(self._native.before_collection)
 
+    def _watch_rules(self) -> None:
+        """Removable once torch has a hook for saying that its rules have changed."""
+        for name in _torch.RULE_TABLES:
+            rules = getattr(_torch.propagator, name)
+            self._serve(list(rules))
+            if type(rules) is dict:  # it stays the same object, since others may hold it
+                self._watched_rules.append(rules)
+                self._native.set_dict_class(rules, self._rules_class)
+
     def _replacements(self) -> Iterator[_torch.Patch]:
         yield from _scope.patches()
-        # Removable once torch has a hook for "cached decisions are void".
-        for table in _torch.RULE_TABLES:
-            rules = _Rules(getattr(_torch.propagator, table))
-            rules.changed = self._rules_changed
-            self._serve(rules)
-            yield _torch.propagator, table, rules
         for owner, name in _torch.CACHE_CLEARERS:
             yield owner, name, self._also_clearing_ours(getattr(owner, name))
         # These only count. torch makes a node for each forward, and applies it for each backward.
@@ -116,7 +120,10 @@ class Patches:
             self._stock_attributes[name] = current
             for attribute in ("__module__", "__qualname__", "__doc__"):
                 setattr(ours, attribute, getattr(stock, attribute))
-            # Dynamo cannot read compiled code, so it puts the call in the graph, as it does torch's.
+            vars(ours)["__wrapped__"] = stock
+            # Dynamo cannot read compiled code, so it puts the call in the graph. The graph finds it by module and
+            # name, also after `undo`.
+            vars(_torch.tensor_api).setdefault(name, ours)
             torch.compiler.allow_in_graph(ours)  # type: ignore[no-untyped-call]
             if name == "from_local":  # Dynamo looks this one up by name, and from now on would find ours
                 torch.compiler.allow_in_graph(stock)  # type: ignore[no-untyped-call]
@@ -155,11 +162,3 @@ class Patches:
             return clear(*args)
 
         return both
-
-
-def _copy_rules(source: dict[Any, Any], target: dict[Any, Any]) -> None:
-    """Without emptying `target`, which another thread may be reading."""
-    rules = dict(source)
-    target.update(rules)
-    for op in target.keys() - rules.keys():
-        del target[op]

@@ -1,7 +1,5 @@
 """Asking torch's sharding propagator about one call, past all of its caches."""
 
-import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -29,15 +27,7 @@ class _Refused(Exception):
     """The call is one for stock. The message is the reason that is counted."""
 
 
-class _PerThread(threading.local):
-    @functools.cached_property
-    def fake_mode(self) -> Any:
-        mode = _torch.FakeTensorMode()
-        mode.cache_enabled = False
-        return mode
-
-
-_per_thread = _PerThread()
+_idle_fake_modes: list[Any] = []  # making one costs as much as the rest of a simple miss
 
 
 def ask_torch(question: Question, known_output: Spec | None = None) -> Answer:
@@ -95,8 +85,7 @@ def _propagator(schema: _torch.OpSchema, known_output: Spec | None, scope: _scop
     def infer(stock: Callable[..., Any], asked: _torch.OpSchema) -> Any:
         if known_output is not None and asked is schema:
             return _specs.tensor_meta(known_output)
-        with _per_thread.fake_mode:
-            return stock(asked)
+        return _with_fake_tensors(lambda: stock(asked))
 
     def inner(stock: Callable[..., Any], asked: _torch.OpSchema) -> Any:
         # Costs do not matter here: torch drops a decomposition whose parts need any redistribution.
@@ -109,6 +98,20 @@ def _propagator(schema: _torch.OpSchema, known_output: Spec | None, scope: _scop
         return scope.memo[asked]
 
     return _torch.private_propagator(infer, inner)
+
+
+def _with_fake_tensors(infer: Callable[[], Any]) -> Any:
+    try:
+        mode = _idle_fake_modes.pop()
+    except IndexError:
+        mode = _torch.FakeTensorMode()
+        mode.cache_enabled = False
+    with mode:
+        result = infer()
+    # An interruption can leave a mode half way through an op, so only one that came to no harm is used again.
+    if not mode.in_kernel_invocation:
+        _idle_fake_modes.append(mode)
+    return result
 
 
 def _read(question: Question, schema: _torch.OpSchema, sharding: Any) -> Decision:

@@ -111,16 +111,18 @@ def _try_to_start(strict: bool, verify: bool, stacklevel: int) -> bool:
         state.patches.apply()
     state.verify |= bool(verify)
     state.planner.raise_own_bugs(state.verify)
+    state.on = True  # first, with nothing in between where a signal's handler could run
     state.native.switch(True, state.verify)
-    state.on = True
     return True
 
 
 def _stop() -> None:
-    if state.on and state.native is not None:
-        state.native.switch(False, False)
+    if state.native is not None:
+        try:
+            state.native.switch(False, False)
+        finally:
+            state.on = state.verify = False
         state.patches.undo()
-        state.on = state.verify = False
         clear_cache()
 
 

@@ -68,6 +68,10 @@ def switch(bint on, bint verify):
     shim.shorten_attribute_lookups(on)
 
 
+def set_dict_class(table, type kind):
+    shim.set_dict_class(table, <PyTypeObject*>kind)
+
+
 def clear():
     global epoch
     epoch += 1

@@ -239,7 +239,8 @@ def counting_as_fallback(str name, str reason, function):
     def counted(*arguments):
         cdef shim.OneCall one_call
         one_call.enter()
-        count_refusal(tally, reason)
+        if shim.current_call().depth == 1:  # inside a call of ours, that call says what became of it
+            count_refusal(tally, reason)
         return function(*arguments)
 
     return counted

@@ -78,12 +78,14 @@ cdef bint writes_only_to_dtensors(Site site, Call* call) noexcept:
 
 cdef tuple decide(Site site, asked):
     """The decision, and whether it came without asking torch."""
+    cdef shim.KeptThreadState kept
     _, arguments, operands, meshes = asked
     cdef ShapeClass shape_class = classify(site, arguments, operands) if meshes else None
     template = None if shape_class is None else planner.memory.entries.get(shape_class.key)
     resized = None if template is None else shape_class.resize(template, meshes[0])
     if resized is not None and template.holds_across_sizes:
         return resized, True
+    kept.enter()
     return planner.plan_op(asked, shape_class, resized)
 
 

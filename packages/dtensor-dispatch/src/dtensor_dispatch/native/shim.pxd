@@ -44,6 +44,7 @@ cdef extern from "shim/python.h" namespace "shim" nogil:
 
     PyObject* referent(object)
     PyObject*& slot(PyObject*, Py_ssize_t)
+    void set_dict_class(object, PyTypeObject*) except +set_python_error
     const T* placement_of[T](object)
     object to_python(const IValue&) except +set_python_error
     bint is_dtype(int64_t)
@@ -123,6 +124,9 @@ cdef extern from "shim/kernel.h" namespace "shim" nogil:
 
     cdef cppclass BelowAutograd:
         void enter()
+
+    cdef cppclass KeptThreadState:
+        void enter() except +set_python_error
 
     cdef cppclass ProfilerRange:
         void enter(const char*) except +set_python_error

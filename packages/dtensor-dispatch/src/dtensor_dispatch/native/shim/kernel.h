@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/DTensorState.h>
+#include <ATen/ThreadLocalState.h>
 #include <ATen/core/PythonFallbackKernel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -183,6 +184,12 @@ inline void decompose_without_gil(const Op& op, Stack* stack) {
 struct BelowAutograd {
   std::optional<c10::impl::ExcludeDispatchKeyGuard> guard;
   void enter() { guard.emplace(c10::autograd_dispatch_keyset_with_ADInplaceOrView); }
+};
+
+// torch plans under a fake mode, which an interruption can leave on the thread.
+struct KeptThreadState {
+  std::optional<at::ThreadLocalStateGuard> guard;
+  void enter() { guard.emplace(at::ThreadLocalState()); }
 };
 
 struct ProfilerRange {

@@ -68,6 +68,25 @@ inline PyObject*& slot(PyObject* object, Py_ssize_t offset) {
   return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset);
 }
 
+// As assigning to `__class__` would, if Python allowed that for a plain dict.
+inline void set_dict_class(PyObject* dict, PyTypeObject* type) {
+  auto is_bare = [](PyTypeObject* kind) {
+    constexpr unsigned long managed = 1 << 3 | 1 << 4;  // a __weakref__ or a __dict__ in front of the object
+    return PyType_IsSubtype(kind, &PyDict_Type) && kind->tp_basicsize == PyDict_Type.tp_basicsize &&
+           !kind->tp_dictoffset && !kind->tp_weaklistoffset && !(kind->tp_flags & managed);
+  };
+  PyTypeObject* before = Py_TYPE(dict);
+  TORCH_CHECK_TYPE(is_bare(before) && is_bare(type), "both classes must be dicts with no fields of their own");
+  // An instance owns a reference to its class, unless that is built in.
+  if (type != &PyDict_Type) {
+    Py_INCREF(type);
+  }
+  Py_SET_TYPE(dict, type);
+  if (before != &PyDict_Type) {
+    Py_DECREF(before);
+  }
+}
+
 // The C++ value inside one of torch's placements, whose type the caller has checked.
 template <typename Placement>
 const Placement* placement_of(PyObject* object) {
