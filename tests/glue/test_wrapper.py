@@ -195,3 +195,21 @@ def test_grad_mode_is_switched_off_only_for_a_graph_that_could_tell(function, sw
     finally:
         sys.setprofile(None)
     assert ("_set_grad_enabled" in called) == switches and result.equal(expected) and torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_explain_says_when_the_lean_backward_is_off(hooked):
+    def function(x):
+        y = x.sin()
+        if hooked:
+            y.register_hook(lambda grad: seen.append(1) or grad * 2)
+        return y.cos()
+
+    x, seen = torch.ones(3, requires_grad=True), []
+    compiled = aot_glue.compile(function, backend="aot_eager", fullgraph=True)
+    with torch._dynamo.compiled_autograd._enable(lambda graph: graph) if hooked else contextlib.nullcontext():
+        for _ in range(2):
+            compiled(x).sum().backward()
+    reasons = [explanation.reason for explanation in aot_glue.explain(compiled)]
+    assert any("the lean backward is off, as the graph has hooks" in reason for reason in reasons) == hooked
+    assert_close(x.grad, -(2 + 2 * hooked) * x.sin().sin() * x.cos())

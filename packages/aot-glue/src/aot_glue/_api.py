@@ -39,8 +39,11 @@ def compile(model: Callable[..., Any] | None = None, **options: Any) -> Any:
 def backend(graph_module: torch.fx.GraphModule, example_inputs: list[Any], **settings: Any) -> Callable[..., Any]:
     """Inductor, with the specialised wrapper alone. `torch.compile(backend="aot_glue")` finds this."""
     if not _is_supported():
-        patches = settings.get("options") or torch._inductor.list_mode_options(settings.get("mode", "default"))
-        return torch._inductor.compile(graph_module, example_inputs, patches)  # type: ignore[no-any-return]
+        # Inductor's documented entry: the binding module cannot be trusted to import here.
+        from torch import _inductor as inductor
+
+        patches = settings.get("options") or inductor.list_mode_options(settings.get("mode", "default"))
+        return inductor.compile(graph_module, example_inputs, patches)  # type: ignore[no-any-return]
     from . import _backend
 
     return _backend.compile_with_inductor(graph_module, example_inputs, settings)

@@ -16,7 +16,7 @@ from . import _torch
 from ._graph import Generation, Graph
 
 
-class Door:
+class GuardedCode:
     """One entry of Dynamo's cache. Without `code`, a call that passes `check` is left to Dynamo."""
 
     def __init__(self, entry: _torch.CacheEntry, scope: dict[str, Any], on_drop: Callable[[object], None]) -> None:
@@ -57,8 +57,8 @@ class Cache:
 
     def __init__(self, code: types.CodeType, scope: dict[str, Any], compiler: object, region: int) -> None:
         self.code, self.scope, self.compiler, self.region = code, scope, compiler, region
-        self.doors: tuple[Door, ...] = ()  # replaced and never changed, for other threads may be reading it
-        self.is_open = False  # a call may take one of the doors
+        self.candidates: tuple[GuardedCode, ...] = ()  # replaced and never changed, for other threads may be reading it
+        self.is_open = False  # a call may run one of them directly
         self.is_precompiled = False
         self._may_be_skipped = False
         self._recent_first = True
@@ -68,34 +68,34 @@ class Cache:
         self.scope_size = -1
 
     def refresh(self) -> bool:
-        """Read Dynamo's cache again, and say whether calls may take the doors. Never waits for a compilation."""
+        """Read Dynamo's cache again, and say whether calls may go directly. Never waits for a compilation."""
         if not _torch.compile_lock.acquire(blocking=False):
             return False
         try:
             generation = Generation.current
             self._read()
-            for door in self.doors:
-                door.watch.rearm()
+            for guarded in self.candidates:
+                guarded.watch.rearm()
             self.generation, self.stance, self.scope_size = generation, _torch.plain_stance(), len(self.scope)
             self._update_is_open()
             return self.is_open and self.stance is not None
         finally:
             _torch.compile_lock.release()
 
-    def still_has(self, door: Door) -> bool:
-        return self.refresh() and door in self.doors
+    def still_has(self, guarded: GuardedCode) -> bool:
+        return self.refresh() and guarded in self.candidates
 
-    def move_to_front(self, door: Door) -> None:
+    def move_to_front(self, guarded: GuardedCode) -> None:
         """As Dynamo does on a hit. The order decides when the guards of two entries accept a call."""
         if self._recent_first:
-            self.doors = (door, *[other for other in self.doors if other is not door])
+            self.candidates = (guarded, *[other for other in self.candidates if other is not guarded])
 
     def after_dynamo(self, start: int, may_give_up: bool) -> None:
         """Catch up with a call that went through Dynamo at this time of the clock."""
         if self.generation is not Generation.current or len(self.scope) != self.scope_size:
             self.refresh()
-        used = [door for door in self.doors if door.graph and door.graph.usage.last_run > start]
-        if used and used[0] is not self.doors[0]:
+        used = [guarded for guarded in self.candidates if guarded.graph and guarded.graph.usage.last_run > start]
+        if used and used[0] is not self.candidates[0]:
             self.move_to_front(used[0])
         # Dynamo skips code that it gives up on, whatever is cached, and cannot be asked whether it has.
         # So after a call that ran no graph, calls go through Dynamo until one does.
@@ -110,24 +110,26 @@ class Cache:
             for entry in _torch.cache_entries(self.code)
             if entry.region == self.region and entry.compiler == self.compiler
         ]
-        known = {id(door.guards): door for door in self.doors}
+        known = {id(guarded.guards): guarded for guarded in self.candidates}
         if len(entries) > 1 and id((newest := max(entries, key=lambda entry: entry.number)).guards) not in known:
             # Dynamo can be told to keep the order of compilation. Where it put the new entry shows whether it was.
             self._recent_first = newest is not entries[-1]
-        on_drop = functools.partial(_drop_dead_doors, weakref.ref(self))
-        doors = [known.get(id(entry.guards)) or Door(entry, self.scope, on_drop) for entry in entries]
+        on_drop = functools.partial(_drop_dead_entries, weakref.ref(self))
+        candidates = [known.get(id(entry.guards)) or GuardedCode(entry, self.scope, on_drop) for entry in entries]
         # Dynamo's own order lacks the calls that did not go through it.
-        self.doors = tuple(sorted(doors, key=Door.last_run, reverse=True) if self._recent_first else doors)
+        self.candidates = tuple(
+            sorted(candidates, key=GuardedCode.last_run, reverse=True) if self._recent_first else candidates
+        )
         self.is_precompiled = _torch.is_precompiled(self.code)
 
     def _update_is_open(self) -> None:
-        has_way_in = any(door.code is not None for door in self.doors)
+        has_way_in = any(guarded.code is not None for guarded in self.candidates)
         self.is_open = has_way_in and not (self.is_precompiled or self._may_be_skipped)
 
 
-def _drop_dead_doors(reference: "weakref.ref[Cache]", _: object) -> None:
+def _drop_dead_entries(reference: "weakref.ref[Cache]", _: object) -> None:
     if (cache := reference()) is not None:
-        cache.doors = tuple(door for door in cache.doors if door.original() is not None)
+        cache.candidates = tuple(guarded for guarded in cache.candidates if guarded.original() is not None)
 
 
 _caches: "weakref.WeakSet[Cache]" = weakref.WeakSet()

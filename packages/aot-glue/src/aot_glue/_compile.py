@@ -27,19 +27,9 @@ def compile(model: Callable[..., Any], options: dict[str, Any], own_backends: tu
     if context is None or context is before or not _backend.adopt(_torch.compiler_of(context)):
         return compiled
     if type(compiled) is _torch.OptimizedModule:
-        compiled.__class__ = CompiledModule
-        compiled._initialize()
+        _give_module_an_entry(compiled)
         return compiled
     return _with_entry(compiled, context)
-
-
-class CompiledModule(_torch.OptimizedModule):
-    def _initialize(self) -> None:
-        super()._initialize()
-        self.forward = _with_entry(self.forward, self.dynamo_ctx)
-
-    def __reduce__(self) -> Any:
-        return _torch.OptimizedModule, super().__reduce__()[1]
 
 
 def _with_entry(stock: Any, context: Any) -> Any:
@@ -53,3 +43,6 @@ def _with_entry(stock: Any, context: Any) -> Any:
     if not isinstance(function, types.FunctionType):
         return stock
     return Entry(stock, context, function, bound, only_forward).stand_in()
+
+
+_give_module_an_entry = _torch.forward_replacer(_with_entry)

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from . import _torch
+from ._torch import LOCAL_TENSOR, local_tensor_of, spec_of
 
 
 def rebound(function: Any, **replacements: Any) -> Any:
     """A copy of a generated function in which DTensors are built on cached specs, and some globals differ."""
     names = dict(function.__globals__, **replacements)
     for name, value in function.__globals__.items():
-        if name.startswith("_subclass_type") and value is _torch.DTensor:
+        if name.startswith(_torch.SUBCLASS_TYPE_PREFIX) and value is _torch.DTensor:
             names[name] = _Builder()
     return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
 
@@ -36,7 +37,7 @@ def graph_inside(forward: Any) -> Any:
     """The graph, if `forward` comes from `lean_forward` and builds only DTensors around it. Otherwise `forward`."""
     if not isinstance(forward, types.FunctionType) or forward.__code__.co_name != "inner_fn":
         return forward
-    kinds = [value for name, value in forward.__globals__.items() if name.startswith("_subclass_type")]
+    kinds = [value for name, value in forward.__globals__.items() if name.startswith(_torch.SUBCLASS_TYPE_PREFIX)]
     only_dtensors = kinds and all(isinstance(kind, _Builder) for kind in kinds)
     return forward.__globals__.get("compiled_fn") if only_dtensors else forward
 
@@ -51,7 +52,7 @@ class _Builder:
         last = self._last
         if last is None or last[1]["mesh"] is not inner["device_mesh"]:
             dtensor = _torch.DTensor.__tensor_unflatten__(inner, context, size, stride)
-            self._last = dtensor._spec, dict(vars(dtensor._spec)), size, stride
+            self._last = spec_of(dtensor), dict(vars(spec_of(dtensor))), size, stride
             return dtensor
         spec, made, last_size, last_stride = last
         if (
@@ -63,11 +64,12 @@ class _Builder:
             or spec.shard_order is not made["shard_order"]
             or spec.mesh is not made["mesh"]
         ):
-            made = {**made, "tensor_meta": made["tensor_meta"]._replace(shape=size, stride=stride), "_hash": None}
+            meta = made["tensor_meta"]._replace(shape=size, stride=stride)
+            made = {**made, "tensor_meta": meta, _torch.SPEC_HASH: None}
             spec = object.__new__(type(spec))
             vars(spec).update(made)
             self._last = spec, made, size, stride
-        return _torch.new_dtensor(_torch.DTensor, inner["_local_tensor"], spec, requires_grad=context[3])
+        return _torch.new_dtensor(_torch.DTensor, inner[LOCAL_TENSOR], spec, requires_grad=context[3])
 
 
 def lean_tangents(stock: Any) -> Any:
@@ -78,7 +80,7 @@ def lean_tangents(stock: Any) -> Any:
             if type(grad) is torch.Tensor and _has_format(grad, expected.memory_format):
                 return grad, [grad]
         elif type(grad) is _torch.DTensor and expected.original_subclass_type is _torch.DTensor:
-            spec, local, expected_local = grad._spec, grad._local_tensor, expected.attrs["_local_tensor"]
+            spec, local, expected_local = spec_of(grad), local_tensor_of(grad), expected.attrs[LOCAL_TENSOR]
             if (
                 (spec.placements, spec.shard_order) == expected.meta[::2]
                 and type(local) is torch.Tensor

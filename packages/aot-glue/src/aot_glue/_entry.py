@@ -35,7 +35,7 @@ def compiled(*args, **kwargs):
             or plain_stance() and cache.refresh()
         )
     ):
-        doors = cache.doors
+        candidates = cache.candidates
         try:
             if {is_positional}:
                 {unpack}
@@ -45,15 +45,15 @@ def compiled(*args, **kwargs):
                 {values} = bind({bound}*args, **kwargs)
             variables = {variables}
         except (TypeError, ValueError):  # wrong arguments or an empty cell, for the function itself to raise
-            doors = ()
-        for door in doors:
-            if not ({is_quiet} or cache.still_has(door)):
+            candidates = ()
+        for guarded in candidates:
+            if not ({is_quiet} or cache.still_has(guarded)):
                 break
-            if door.check(variables):
-                if door.code is None:
+            if guarded.check(variables):
+                if guarded.code is None:
                     break
-                if door is not doors[0]:
-                    cache.move_to_front(door)
+                if guarded is not candidates[0]:
+                    cache.move_to_front(guarded)
                 {start_step}
                 return {run}({arguments})
     callback = set_eval_frame(None)
@@ -130,7 +130,7 @@ def _generate(signature: Signature) -> tuple[types.CodeType, types.CodeType]:
     """The code of the stand-in, and of the function that binds its arguments."""
     source = _SOURCE.format(
         needs_frame_evaluation="\n            or ".join(_torch.NEEDS_FRAME_EVALUATION),
-        is_quiet=_torch.CacheWatch.IS_QUIET.format(watch="door.watch"),
+        is_quiet=_torch.CacheWatch.IS_QUIET.format(watch="guarded.watch"),
         start_step=_torch.START_STEP,
         skip_mark=_torch.SKIP_MARK,
         stance=_torch.STANCE,
@@ -139,7 +139,7 @@ def _generate(signature: Signature) -> tuple[types.CodeType, types.CodeType]:
         values=signature.values(),
         bound="owner, " * signature.bound,
         variables=signature.variables(),
-        run="FunctionType(door.code, scope, None, None, cells)" if signature.free else "door.run",
+        run="FunctionType(guarded.code, scope, None, None, cells)" if signature.free else "guarded.run",
         arguments=signature.arguments(),
     )
     filename = f"<aot-glue entry {next(clock)} {id(source):x}>"

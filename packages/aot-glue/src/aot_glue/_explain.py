@@ -46,7 +46,7 @@ def _explanation(graph: Graph, entry: Any, hooked: bool) -> Explanation:
         reason = "Dynamo runs guard collectives"
     elif entry.cache.is_precompiled:
         reason = "Dynamo tries precompiled code first"
-    elif any(door.graph is graph and door.code is not None for door in entry.cache.doors):
+    elif any(guarded.graph is graph and guarded.code is not None for guarded in entry.cache.candidates):
         return Explanation(graph.name, "direct", f"the function is one graph{note}")
     else:
         reason = "it is only a part of the function, as after a graph break"

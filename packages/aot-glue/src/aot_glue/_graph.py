@@ -42,7 +42,11 @@ class Graph:
     frame_state: object  # Dynamo's, for the code object that the graph came from
     usage: Usage = field(default_factory=Usage)
     refusal: str | None = None
-    note: str = ""  # on a part that is left to torch
+    notes: list[str] = field(default_factory=list)  # on the parts that are left to torch
+
+    @property
+    def note(self) -> str:
+        return "; ".join(self.notes)
 
 
 class _Activity(threading.local):

@@ -1,17 +1,17 @@
 """Every private name of torch's that the package uses, and what differs between its versions.
 
-Objects reached through these are read by attribute where they are used: AOTAutograd's
-metadata, its autograd function, and a DTensor's `_spec` and `_local_tensor`.
+The public fields of objects reached through these, such as AOTAutograd's metadata, are read where they are used.
 """
 
 import functools
 import importlib
 import itertools
+import operator
 import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo  # first: importing runtime_wrappers without it is circular
@@ -44,7 +44,7 @@ _C: Any = torch._C
 DTensor: Any = importlib.import_module("torch.distributed.tensor").DTensor if torch.distributed.is_available() else None
 
 new_dtensor: Any = getattr(torch.Tensor, "_dtensor__new__", None)
-profiler: Any = vars(torch.autograd.profiler)  # its _is_profiler_enabled changes
+profiler: Any = vars(torch.autograd.profiler)  # its PROFILING changes
 stances: Any = vars(eval_frame)  # and so does its STANCE
 compile_lock: Any = convert_frame.compile_lock
 set_eval_frame: Any = native_frames.set_eval_frame
@@ -64,7 +64,15 @@ NamedCompiler: Any = torch._TorchCompileWrapper  # around any other backend
 
 RUNTIME_WRAPPER_FACTORY = (runtime_wrappers, "_create_runtime_wrapper")
 GRAPH_PREFIX, RESUME_PREFIX = "__compiled_fn", "__resume_at"
-STANCE = "_stance"
+STANCE, PROFILING = "_stance", "_is_profiler_enabled"
+# Of a DTensor and its spec.
+LOCAL_TENSOR, SPEC_HASH = "_local_tensor", "_hash"
+spec_of, local_tensor_of = operator.attrgetter("_spec"), operator.attrgetter(LOCAL_TENSOR)
+is_view: Any = torch.Tensor._is_view
+# Of the context of AOTAutograd's autograd function.
+SAVED_UNCHECKED, EXTERNAL_OBJECTS = "_tensors_no_vc_check", "_external_objects"
+# Globals of the functions that AOTAutograd generates.
+SUBCLASS_TYPE_PREFIX, PROCESS_TANGENT, WRAP_RESULTS = "_subclass_type", "_process_tangent_", "_wrap_"
 SKIP_MARK = "_torchdynamo_disable"  # an attribute of a function that Dynamo was told to skip
 
 
@@ -136,6 +144,24 @@ def stand_in_for(stock: Any, function: Callable[..., Any]) -> None:
 def never_compile(function: Callable[..., Any]) -> None:
     """Dynamo skips this function's frames, but not those that it calls."""
     native_frames.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
+
+
+def forward_replacer(replace_forward: Callable[[Any, Any], Any]) -> Callable[[OptimizedModule], None]:
+    """A function that gives a compiled module `replace_forward(forward, context)`, also when torch makes it anew."""
+
+    class CompiledModule(OptimizedModule):
+        def _initialize(self) -> None:
+            super()._initialize()
+            self.forward = replace_forward(self.forward, self.dynamo_ctx)
+
+        def __reduce__(self) -> Any:
+            return OptimizedModule, super().__reduce__()[1]
+
+    def adopt(compiled: OptimizedModule) -> None:
+        compiled.__class__ = CompiledModule
+        compiled._initialize()
+
+    return adopt
 
 
 def compiled_forward(module: OptimizedModule) -> Any:
@@ -248,7 +274,7 @@ _TRACING = [
 # With any of these, torch's entry does more than to check the guards and run the bytecode.
 NEEDS_FRAME_EVALUATION = [
     "frame_callback() is not None",  # first: inside a compiled region, Dynamo would trace any Python that runs
-    "profiler['_is_profiler_enabled']",
+    f"profiler[{PROFILING!r}]",
     "next(guard_hooks) is not None",
     "debugger() is not None",
     *_TRACING,
@@ -322,6 +348,25 @@ def bare_graph(compiled: Any) -> Any:
     if type(inner) is CompiledFxGraph and not getattr(inner, "_always_enter_call_range", False):
         return inner.current_callable
     return compiled
+
+
+def takes_a_list(compiled: Any) -> bool:
+    """Whether it takes its arguments as one list, which it may empty."""
+    return bool(getattr(compiled, "_boxed_call", False))
+
+
+class BackwardParts(NamedTuple):
+    """Of the autograd function that AOTAutograd makes for a graph."""
+
+    node_class: Any
+    prologue: Any
+    epilogue: Any
+    settings: dict[str, Any]
+
+
+def backward_parts(function: Any) -> BackwardParts:
+    settings = closure_of(function._backward_impl)
+    return BackwardParts(function._backward_cls, function._bw_prologue_fn, function._bw_epilogue_fn, settings)
 
 
 def native_apply(function_class: Any) -> Any:

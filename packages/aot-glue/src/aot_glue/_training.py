@@ -10,19 +10,41 @@ from typing import Any
 import torch
 
 from . import _dtensors, _torch
-from ._torch import has_thread_object, keeps_graph, profiler, set_eval_frame, thread_object, without_autocast
+from ._torch import (
+    EXTERNAL_OBJECTS,
+    PROFILING,
+    SAVED_UNCHECKED,
+    has_thread_object,
+    is_view,
+    keeps_graph,
+    profiler,
+    set_eval_frame,
+    thread_object,
+    without_autocast,
+)
+
+_NO_LEAN_BACKWARD = "the lean backward is off, as "
 
 
-def lean_apply(function: Any) -> Any:
-    """Make `function`, an autograd function class, lean where it can be, and return its cheapest `apply`."""
-    metadata, held = function.metadata, _torch.closure_of(function.forward)
-    implementation = _torch.closure_of(function._backward_impl)
-    if "forward_epilogue" in held and not (
-        metadata.num_graphsafe_rng_states or implementation["backward_state_indices"]
-    ):
+def lean_apply(function: Any, notes: list[str]) -> Any:
+    """Make `function`, an autograd function class, lean, or note why not. Return its cheapest `apply`."""
+    held, parts = _torch.closure_of(function.forward), _torch.backward_parts(function)
+    if reason := _why_not_lean(function.metadata, held, parts):
+        notes.append(_NO_LEAN_BACKWARD + reason)
+    else:
         function.forward = staticmethod(_forward(function, held))
-        function._backward_cls.apply_boxed = _backward(function, implementation["disable_amp"])
+        parts.node_class.apply_boxed = _backward(function, parts, notes)
     return _torch.native_apply(function)
+
+
+def _why_not_lean(metadata: Any, held: dict[str, Any], parts: _torch.BackwardParts) -> str | None:
+    if "forward_epilogue" not in held:
+        return "torch's autograd function is not built as expected"
+    if metadata.num_graphsafe_rng_states:
+        return "the graph saves random states for it"
+    if parts.settings["backward_state_indices"]:
+        return "the graph has hooks for compiled autograd"
+    return None
 
 
 def _forward(function: Any, held: dict[str, Any]) -> Callable[..., Any]:
@@ -32,13 +54,13 @@ def _forward(function: Any, held: dict[str, Any]) -> Callable[..., Any]:
     save = held["saved_state"].save_from_forward if metadata.dynamic_saved_tensors_idxs else _saver(metadata)
 
     def forward(ctx: Any, *args: Any) -> Any:
-        if profiler["_is_profiler_enabled"]:
+        if profiler[PROFILING]:
             return stock(ctx, *args)
         results = graph([*args])  # autocast is off already, where it has to be
         save(ctx, results)
         return finalize(ctx, results)
 
-    return forward if getattr(function.compiled_fw, "_boxed_call", False) else stock  # type: ignore[no-any-return]
+    return forward if _torch.takes_a_list(function.compiled_fw) else stock  # type: ignore[no-any-return]
 
 
 def _saver(metadata: Any) -> Callable[[Any, Any], None]:
@@ -53,22 +75,24 @@ def _saver(metadata: Any) -> Callable[[Any, Any], None]:
         # A saved view would keep its base's autograd node, which may be this one, alive.
         kept = [*results[checked], *results[unchecked]]
         for position, tensor in enumerate(kept):
-            if tensor._is_view() and position not in inputs:
+            if is_view(tensor) and position not in inputs:
                 kept[position] = tensor.detach()
         count = len(kept) - len(results[unchecked])
-        ctx.to_save, ctx._tensors_no_vc_check = tuple(kept[:count]), kept[count:]
+        ctx.to_save = tuple(kept[:count])
+        setattr(ctx, SAVED_UNCHECKED, kept[count:])
         ctx.symints, ctx.opaque_objects = results[symints], results[objects]
 
     return save
 
 
-def _backward(function: Any, disable_autocast: bool) -> Callable[..., Any]:
-    stock, metadata = function._backward_cls.apply_boxed, function.metadata
-    prologue, epilogue = function._bw_prologue_fn, function._bw_epilogue_fn
-    process = _dtensors.lean_tangents(prologue.__globals__.get("_process_tangent_"))
-    prologue = _dtensors.rebound(prologue, _process_tangent_=process, torch=_torch.TORCH_WITH_QUICK_CHECKS)
-    if (wrap := epilogue.__globals__.get("_wrap_")) is not None:
-        epilogue = _dtensors.rebound(epilogue, _wrap_=_dtensors.rebound(wrap))
+def _backward(function: Any, parts: _torch.BackwardParts, notes: list[str]) -> Callable[..., Any]:
+    stock, metadata, disable_autocast = parts.node_class.apply_boxed, function.metadata, parts.settings["disable_amp"]
+    process = {_torch.PROCESS_TANGENT: _dtensors.lean_tangents(parts.prologue.__globals__.get(_torch.PROCESS_TANGENT))}
+    prologue = _dtensors.rebound(parts.prologue, **process, torch=_torch.TORCH_WITH_QUICK_CHECKS)
+    epilogue = parts.epilogue
+    if (wrap := epilogue.__globals__.get(_torch.WRAP_RESULTS)) is not None:
+        epilogue = _dtensors.rebound(epilogue, **{_torch.WRAP_RESULTS: _dtensors.rebound(wrap)})
+    unboxed = _NO_LEAN_BACKWARD + "the backend's backward does not take its arguments as a list"
     graph: Any = None
 
     def backward(ctx: Any, grads: list[Any]) -> Any:
@@ -76,17 +100,21 @@ def _backward(function: Any, disable_autocast: bool) -> Callable[..., Any]:
         if (
             graph is None
             or torch.is_grad_enabled()
-            or profiler["_is_profiler_enabled"]
+            or profiler[PROFILING]
             or (metadata.bw_donated_idxs != [] and keeps_graph())
-            or "_external_objects" in ctx.__dict__
+            or EXTERNAL_OBJECTS in ctx.__dict__
         ):
             results = stock(ctx, grads)  # which compiles the backward, the first time
-            if graph is None and getattr(function.compiled_bw, "_boxed_call", False):
+            if graph is None and _torch.takes_a_list(function.compiled_bw):
                 graph = _torch.bare_graph(function.compiled_bw)
+            elif graph is None and function.compiled_bw is not None and unboxed not in notes:
+                notes.append(unboxed)
             return results
         callback = set_eval_frame(None)
         try:
-            args = prologue((*ctx.saved_tensors, *ctx._tensors_no_vc_check), ctx.symints, ctx.opaque_objects, grads)
+            args = prologue(
+                (*ctx.saved_tensors, *getattr(ctx, SAVED_UNCHECKED)), ctx.symints, ctx.opaque_objects, grads
+            )
             ctx.maybe_clear_saved_tensors()
             # The caller's context variables, which a device's thread would not have.
             context = thread_object("context") if has_thread_object("context") else None

@@ -38,7 +38,9 @@ def specialise(
         # The first call does one-off work: it checks custom ops, and finishes autotuning.
         result = stock(*args)
         if names["call"] is None:
-            call = _training.lean_apply(wrapper.inner.__self__) if training else _lean_graph(wrapper.inner, unread)
+            call = (
+                _training.lean_apply(wrapper.inner.__self__, notes) if training else _lean_graph(wrapper.inner, unread)
+            )
             names["sees_grad_mode"] = not ignores_grad_mode(_dtensors.graph_inside(call))
             names["call"] = call
         return result
@@ -55,7 +57,7 @@ def specialise(
     inputs = [f"input{index}" for index in range(len(examples))]
     lines = [
         "usage.last_run = next(clock)",
-        f"if call is None or profiler['_is_profiler_enabled']{' or transforms_active()' if training else ''}:",
+        f"if call is None or profiler[{_torch.PROFILING!r}]{' or transforms_active()' if training else ''}:",
         f"    return through_torch({', '.join(inputs)})",
         *_count_writes(wrapper.settings),
         *(_call_training if training else _call_inference)(inputs, wrapper.settings),
@@ -63,8 +65,9 @@ def specialise(
         *_results(metadata, outputs, names),
     ]
     names.update(outputs.names)
-    unread = outputs.unread
-    graph.note = "torch regenerates the views that have no fixed recipe" if outputs.uses_torch else ""
+    unread, notes = outputs.unread, graph.notes
+    if outputs.uses_torch:
+        notes.append("torch regenerates the views that have no fixed recipe")
     source = f"def run({', '.join(inputs)}):\n" + "".join(f"    {line}\n" for line in lines)
     filename = f"<aot-glue wrapper {id(graph):x} of {graph.name}>"
     exec(compile(source, filename, "exec"), names)
@@ -80,7 +83,7 @@ _HELPERS = (
 
 
 def _lean_graph(inner: Any, unread: set[int]) -> Any:
-    if not getattr(inner, "_boxed_call", False):
+    if not _torch.takes_a_list(inner):
         return lambda args: inner(*args)
     return without_views(_dtensors.lean_forward(inner), unread)
 
