@@ -13,7 +13,7 @@ class BuildWithTranslation(build_py):
     def run(self) -> None:
         super().run()
         root = SOURCE if self.editable_mode else Path(self.build_lib)
-        sources = runpy.run_path(str(SOURCE / "dtensor_dispatch" / "_sources.py"))
+        sources = runpy.run_path(str(SOURCE / "dtensor_dispatch" / "_build" / "sources.py"))
         sources["translate"](root / "dtensor_dispatch" / "native")
 
 

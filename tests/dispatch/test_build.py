@@ -13,16 +13,16 @@ import pytest
 import torch
 from torch.utils import cpp_extension
 
-from dtensor_dispatch import _build, _cache, _sources
+from dtensor_dispatch._build import cache, loading, sources
 from support.programs import FAKE_MESH, python, run_code
 
-pytestmark = pytest.mark.skipif(not _sources.shipped_translation(), reason="needs the installed package's C++")
+pytestmark = pytest.mark.skipif(not sources.shipped_translation(), reason="needs the installed package's C++")
 
 
 @pytest.fixture
 def compiler(tmp_path, monkeypatch):
     """Returns a function that installs a compiler with some extra shell code, and the log of its runs."""
-    real, script, log = _build.build(), tmp_path / "compiler", tmp_path / "log"
+    real, script, log = loading.build(), tmp_path / "compiler", tmp_path / "log"
     monkeypatch.setenv("DTENSOR_DISPATCH_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("CXX", str(script))
 
@@ -44,19 +44,19 @@ def test_ranks_that_start_together_build_once(compiler):
 
 def test_a_built_module_needs_no_compiler_or_lock(compiler, monkeypatch):
     compiler()
-    path = _build.build()
+    path = loading.build()
     monkeypatch.setenv("CXX", "missing")
-    monkeypatch.setattr(_cache, "lock", None)
-    assert _build.build() == path
+    monkeypatch.setattr(cache, "lock", None)
+    assert loading.build() == path
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:5000], lambda data: data[::-1]])
 def test_a_damaged_file_costs_one_rebuild(compiler, damage):
     log = compiler()
-    path = _build.build()
+    path = loading.build()
     whole = path.read_bytes()
     path.write_bytes(damage(whole))
-    assert _build.build().read_bytes() == whole and log.read_text().count("run") == 2
+    assert loading.build().read_bytes() == whole and log.read_text().count("run") == 2
 
 
 def test_a_killed_build_costs_one_rebuild(compiler):
@@ -64,15 +64,15 @@ def test_a_killed_build_costs_one_rebuild(compiler):
     killed = subprocess.run([sys.executable, "-m", "dtensor_dispatch", "build"], capture_output=True, timeout=120)
     assert killed.returncode == -signal.SIGKILL
     compiler()
-    path = _build.build()
-    assert sorted(os.listdir(path.parent)) == sorted([path.name, f"{_build.cache_key()}.lock"])
+    path = loading.build()
+    assert sorted(os.listdir(path.parent)) == sorted([path.name, f"{loading.cache_key()}.lock"])
 
 
 @pytest.mark.parametrize("fact", ["__version__", "git_version", "compiled_with_cxx11_abi"])
 def test_another_torch_gets_another_module(monkeypatch, fact):
-    before = _build.cache_key()
+    before = loading.cache_key()
     monkeypatch.setattr(torch.version if fact == "git_version" else torch, fact, lambda: False)
-    assert _build.cache_key() != before
+    assert loading.cache_key() != before
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_failure_names_its_cause_and_remedy(compiler, monkeypatch, variable, v
     compiler("echo 'error: out of luck' >&2; exit 1")
     monkeypatch.setenv(variable, value)
     with pytest.raises(RuntimeError, match=message):
-        _build.build()
+        loading.build()
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_a_working_compiler_is_not_blamed(compiler, monkeypatch, flags, failure,
     compiler(f'case "$*" in *_native.cpp*) {failure}; exit 1;; esac')
     monkeypatch.setenv("DTENSOR_DISPATCH_CXXFLAGS", flags)
     with pytest.raises(RuntimeError, match=remedy) as raised:
-        _build.build()
+        loading.build()
     assert "Set CXX" not in str(raised.value)
 
 
@@ -114,10 +114,10 @@ def test_headers_are_taken_from_where_torch_says(compiler, monkeypatch, tmp_path
     compiler(f'echo "$*" > {tmp_path}/arguments')
     monkeypatch.setattr(cpp_extension, "include_paths", lambda: [f"{tmp_path}/include"])
     with pytest.raises(RuntimeError, match=f"headers are not in {tmp_path}/include.*Install a torch"):
-        _build.build()
+        loading.build()
     (tmp_path / "include/ATen/core").mkdir(parents=True)
     (tmp_path / "include/ATen/core/Tensor.h").touch()
-    _build.build()
+    loading.build()
     assert f"-I{tmp_path}/include" in (tmp_path / "arguments").read_text().split()
 
 
@@ -137,10 +137,10 @@ def test_builds_that_no_lock_keeps_apart_leave_each_other_alone(compiler, monkey
     monkeypatch.setattr(fcntl, "flock", flock)
     compiler(f"if mkdir {tmp_path}/first; then until [ -e {tmp_path}/go ]; do sleep 0.05; done; fi")
     with ThreadPoolExecutor(1) as pool:
-        slow = pool.submit(_build.build)
+        slow = pool.submit(loading.build)
         try:
             wait_for(tmp_path / "first")
-            quick = _build.build()
+            quick = loading.build()
             in_use = quick.stat().st_ino
         finally:
             (tmp_path / "go").touch()
@@ -149,10 +149,10 @@ def test_builds_that_no_lock_keeps_apart_leave_each_other_alone(compiler, monkey
 
 def test_another_machines_build_is_swept_only_once_it_is_old(compiler):
     compiler()
-    running, old = (_cache.folder() / f"{_build.cache_key()}-elsewhere-4194000-{name}.tmp" for name in "ab")
+    running, old = (cache.folder() / f"{loading.cache_key()}-elsewhere-4194000-{name}.tmp" for name in "ab")
     running.mkdir(parents=True), old.mkdir()
     os.utime(old, (0, 0))
-    _build.build()
+    loading.build()
     assert running.exists() and not old.exists()
 
 
@@ -162,21 +162,21 @@ def test_ranks_do_not_fail_one_after_another(compiler, tmp_path):
     script = f"if mkdir {tmp_path}/first; then sleep 2; else timeout 20 sh -c '{others}' && touch {tmp_path}/met; fi"
     compiler(f'case "$*" in *_native.cpp*) {script}; exit 1;; esac')
     with ThreadPoolExecutor(3) as pool:
-        assert all(future.exception() for future in [pool.submit(_build.build) for _ in range(3)])
+        assert all(future.exception() for future in [pool.submit(loading.build) for _ in range(3)])
     assert (tmp_path / "met").exists() and len(list(tmp_path.glob("began*"))) == 2
 
 
 @pytest.fixture
 def needs_a_newer_libc(tmp_path):
     """The real module, changed to ask for a version of a symbol that no libc has."""
-    data, path = _build.build().read_bytes(), tmp_path / "newer.so"
+    data, path = loading.build().read_bytes(), tmp_path / "newer.so"
     path.write_bytes(data.replace(b"GLIBC_2.14\0", b"GLIBC_9.14\0").replace(b"GLIBC_2.17\0", b"GLIBC_9.17\0"))
     return path
 
 
 def test_a_module_that_does_not_load_here_is_built_again_and_kept(needs_a_newer_libc, compiler):
     compiler(f'while [ "$1" != -o ]; do shift; done; cp {needs_a_newer_libc} "$2"; exit')
-    theirs = _build.build()
+    theirs = loading.build()
     done = run_code("import dtensor_dispatch; print(dtensor_dispatch.enable())")
     assert done.stdout.split() == ["False"] and "GLIBC_9" in done.stderr and "Set CXX to one that" in done.stderr
 
@@ -194,7 +194,7 @@ def test_a_timeout_during_the_build_is_not_taken_for_its_failure(compiler):
     before = signal.signal(signal.SIGUSR1, expire)
     try:
         with pytest.raises(TimeoutError, match="time is up"):
-            _build.build()
+            loading.build()
     finally:
         signal.signal(signal.SIGUSR1, before)
 

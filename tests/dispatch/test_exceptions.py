@@ -11,7 +11,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _redistribute, _sharding_prop, _utils
 
 import dtensor_dispatch
-from dtensor_dispatch import _crossings, _propagation, _routes
+from dtensor_dispatch._planning.boundary import calls as boundary_calls
+from dtensor_dispatch._planning.boundary import redistribute
+from dtensor_dispatch._planning.ops import propagation
+from dtensor_dispatch._runtime import bypassed
 from support.dtensors import GRID, declined, put, replayed
 
 
@@ -65,7 +68,11 @@ def interrupt_in(monkeypatch, owner, name, error, on_calls=(1,)):
 PLANNERS = {
     "op": (_sharding_prop, "_propagate_use_strided_shard_flag", lambda x: x.sum(1)),
     "decomposition": (_sharding_prop.DecompShardingStrategy, "propagate_strategy", lambda x: x.aminmax(dim=1)),
-    "route": (_redistribute, "_gen_transform_infos_non_cached", lambda x: x.redistribute(placements=[Replicate()])),
+    "redistribution": (
+        _redistribute,
+        "_gen_transform_infos_non_cached",
+        lambda x: x.redistribute(placements=[Replicate()]),
+    ),
     "boundary": (_utils, "compute_global_tensor_info", lambda x: DTensor.from_local(GRID[1:], x.device_mesh)),
 }
 
@@ -112,7 +119,7 @@ def test_an_interruption_leaves_no_fake_mode_behind(line, name):
 
 def test_an_interrupted_disable_is_off_and_can_be_turned_on(line, monkeypatch):
     before = len(gc.callbacks)
-    interrupt_in(monkeypatch, dtensor_dispatch._bypassed, "is_ours", KeyboardInterrupt(), on_calls=(2,))
+    interrupt_in(monkeypatch, bypassed, "is_ours", KeyboardInterrupt(), on_calls=(2,))
     with pytest.raises(KeyboardInterrupt):
         dtensor_dispatch.disable()
     assert not dtensor_dispatch.is_enabled() and dtensor_dispatch.enable() and len(gc.callbacks) == before
@@ -123,17 +130,17 @@ def test_an_interrupted_disable_is_off_and_can_be_turned_on(line, monkeypatch):
 def test_an_interrupted_enable_leaves_torch_as_it_was(monkeypatch):
     dtensor_dispatch.disable()
     before = dict(vars(DTensor)), dict(vars(_redistribute)), gc.callbacks.copy()
-    interrupt_in(monkeypatch, dtensor_dispatch._bypassed, "is_patch", KeyboardInterrupt(), on_calls=(3,))
+    interrupt_in(monkeypatch, bypassed, "is_patch", KeyboardInterrupt(), on_calls=(3,))
     with pytest.raises(KeyboardInterrupt):
         dtensor_dispatch.enable()
     assert not dtensor_dispatch.is_enabled() and (vars(DTensor), vars(_redistribute), gc.callbacks) == before
 
 
 BUGS = {
-    "op": (_propagation, "_outputs", lambda x: x.neg()),
-    "inside torch's call": (_propagation, "_idle_fake_modes", lambda x: x.neg()),
-    "route": (_routes, "Steps", lambda x: x.redistribute(placements=[Replicate()])),
-    "boundary": (_crossings, "_cast", lambda x: x.redistribute(placements=[Replicate()])),
+    "op": (propagation, "_outputs", lambda x: x.neg()),
+    "inside torch's call": (propagation, "_idle_fake_modes", lambda x: x.neg()),
+    "redistribution": (redistribute, "Steps", lambda x: x.redistribute(placements=[Replicate()])),
+    "boundary": (boundary_calls, "_cast", lambda x: x.redistribute(placements=[Replicate()])),
 }
 
 

@@ -97,10 +97,13 @@ def test_misses_leave_torchs_caches_alone(square):
     assert sizes() == before
 
 
-def test_threads_share_plans(line):
+def test_threads_share_plans_and_each_can_make_them(line):
     x = put(GRID, line, Shard(0))
     x.neg()
     with replayed(), ThreadPoolExecutor(1) as pool:
+        pool.submit(x.neg).result()
+    dtensor_dispatch.clear_cache()
+    with replayed(misses=1), ThreadPoolExecutor(1) as pool:
         pool.submit(x.neg).result()
 
 

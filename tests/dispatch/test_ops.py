@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dtensor_dispatch
-from dtensor_dispatch._stats import tallies
+from dtensor_dispatch._runtime.stats import all_counters
 from support.dtensors import GRID, agrees_with_stock, assert_as_stock, layouts, on_stock, put, replayed
 from support.ranks import on_ranks
 
@@ -115,7 +115,7 @@ def test_forward_mode_tangents_are_not_skipped(line):
         torch.library.register_torch_dispatch("aten::_has_same_storage_numel", DTensor, lambda *_: True, lib=library)
         assert_as_stock(tangent)
         torch.testing.assert_close(tangent().to_local(), ((GRID + 1) * GRID.cos())[2:])
-    assert "aten.sin.default" in {tally.name for tally in tallies() if tally.hits}
+    assert "aten.sin.default" in {one.name for one in all_counters() if one.hits}
 
 
 def test_tensors_from_either_side_mix(line):

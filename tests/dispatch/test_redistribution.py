@@ -77,7 +77,7 @@ def test_only_some_ranks_enabled(mesh):
 
 def test_an_accelerator_mesh_uses_one_all_to_all():
     from dtensor_core import Shard as CoreShard
-    from dtensor_dispatch._steps import Axis, Steps
+    from dtensor_dispatch._planning.boundary.steps import Axis, Steps
 
     steps = Steps((2, 5))
     steps.change(CoreShard(0), CoreShard(1), Axis(size=3, rank=2, group="g", device_type="cuda"), [8, 5])

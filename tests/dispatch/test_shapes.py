@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dtensor_dispatch
-from dtensor_dispatch._stats import tallies
+from dtensor_dispatch._runtime.stats import all_counters
 from support.dtensors import agrees_with_stock, assert_as_stock, on_stock, put, replayed
 from support.ranks import on_ranks
 
@@ -106,7 +106,7 @@ def fitted(name, sizes):
 
 
 def resized_ops():
-    return {tally.name.removeprefix("aten.").partition(".")[0] for tally in tallies() if tally.resized}
+    return {one.name.removeprefix("aten.").partition(".")[0] for one in all_counters() if one.resized}
 
 
 def compare(op, sizes, operands, values, note):
@@ -182,7 +182,7 @@ def test_a_transformer_block_on_a_new_length_asks_torch_only_how_to_redistribute
         with replayed(misses=None):
             block(110)
     redistributions = ["full_tensor"] + ["aten.native_layer_norm_backward.default"] * (mode is torch.enable_grad)
-    assert {tally.name: tally.misses for tally in tallies() if tally.misses} == dict.fromkeys(redistributions, 1)
+    assert {one.name: one.misses for one in all_counters() if one.misses} == dict.fromkeys(redistributions, 1)
 
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])

@@ -55,8 +55,8 @@ def test_the_environment_turns_us_off(monkeypatch, value):
 def test_an_untested_torch_warns_once_and_can_be_tried():
     code = f"""
         import os, warnings, pytest, dtensor_dispatch as dd
-        from dtensor_dispatch import _support
-        _support.TESTED_TORCH = ("2.0",)
+        from dtensor_dispatch._runtime import support
+        support.TESTED_TORCH = ("2.0",)
         with pytest.raises(RuntimeError, match="is untested"):
             dd.enable(strict=True)
         with warnings.catch_warnings(record=True) as seen:

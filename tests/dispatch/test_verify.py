@@ -3,7 +3,8 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dtensor_dispatch
-from dtensor_dispatch import _planner
+from dtensor_dispatch._planning import planner, specs
+from dtensor_dispatch._planning.boundary import redistribute
 from support.dtensors import GRID, collectives, put, replayed
 
 
@@ -28,24 +29,24 @@ def test_good_plans_pass_and_nothing_runs_twice(line):
 
 
 def test_a_planted_plan_is_caught_before_it_runs(line, monkeypatch):
-    x, plan_op = put(GRID, line, Shard(0)), _planner.plan_op
+    x, ask_torch = put(GRID, line, Shard(0)), planner.ask_torch
 
-    def wrong(question, *_):
-        decision, _ = plan_op(question, None, None)
-        return decision._replace(outputs=(_planner.identify(put(GRID, line, Partial())._spec),)), False
+    def wrong(call, *_):
+        plan, _ = ask_torch(call)
+        return plan._replace(outputs=(specs.identify(put(GRID, line, Partial())._spec),)), False
 
     with monkeypatch.context() as patch:
-        patch.setattr(_planner, "plan_op", wrong)
+        patch.setattr(planner, "ask_torch", wrong)
         assert x.neg().placements == (Partial(),)
     dtensor_dispatch.enable(verify=True)
     with pytest.raises(dtensor_dispatch.PlanMismatch, match=r"(?s)aten.neg.*plan: .*Partial.*torch: .*Shard"):
         x.neg()
 
 
-def test_a_planted_route_is_caught(line, monkeypatch):
-    x, route = put(GRID, line, Partial()), _planner.route
+def test_a_planted_redistribution_is_caught(line, monkeypatch):
+    x, plan = put(GRID, line, Partial()), redistribute.plan
     with monkeypatch.context() as patch:
-        patch.setattr(_planner, "route", lambda *args: route(*args)._replace(steps=()))
+        patch.setattr(redistribute, "plan", lambda *args: plan(*args)._replace(steps=()))
         x.redistribute(line, [Replicate()])
     dtensor_dispatch.enable(verify=True)
     with pytest.raises(dtensor_dispatch.PlanMismatch, match=r"(?s)steps.*plan:  \(\).*all_reduce"):

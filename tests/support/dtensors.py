@@ -10,7 +10,7 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import dtensor_dispatch
-from dtensor_dispatch._switch import state
+from dtensor_dispatch._runtime.switch import state
 
 GRID = torch.arange(16.0).view(4, 4)
 
@@ -36,15 +36,15 @@ def on_stock():
     """Run on torch's own path, with its caches empty, and keep our plans."""
     was_on = state.on
     if was_on:
-        state.native.switch(False, False)
-        state.patches.undo()
+        state.installed.loop.switch(False, False)
+        state.installed.patches.undo()
     _clear_sharding_prop_cache()
     try:
         yield
     finally:
         if was_on:
-            state.patches.apply()
-            state.native.switch(True, state.verify)
+            state.installed.patches.apply()
+            state.installed.loop.switch(True, state.verify)
 
 
 @contextlib.contextmanager

@@ -4,9 +4,9 @@ Call `enable()` once in each process. Importing the package changes nothing in t
 """
 
 from ._errors import PlanMismatch
-from ._report import report
-from ._stats import Stats, reset_stats, stats
-from ._switch import clear_cache, disable, enable, enabled, is_enabled, set_cache_limit
+from ._runtime.report import report
+from ._runtime.stats import Stats, reset_stats, stats
+from ._runtime.switch import clear_cache, disable, enable, enabled, is_enabled, set_cache_limit
 
 __version__ = "0.1.0"
 

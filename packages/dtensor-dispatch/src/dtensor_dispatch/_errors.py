@@ -1,6 +1,7 @@
 import contextlib
 from collections.abc import Iterator
 
+PACKAGE = str(__package__)  # under whatever name it is vendored
 MOVE_CACHE = "Set DTENSOR_DISPATCH_CACHE_DIR to a folder with room, that you can write to and run programs from."
 
 

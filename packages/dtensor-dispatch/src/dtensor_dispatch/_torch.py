@@ -1,14 +1,13 @@
 """Every private name of torch's that the package uses, and what differs between its versions.
 
-The native module reads a few more by attribute: `DTensor._local_tensor` and `_spec`,
-`DeviceMesh._root_mesh` and `_flatten_mapping`, the dispatcher's `_custom_op_handlers`,
-and two switches in `redistribution`.
+The native module is handed this module at install.
 """
 
 import contextlib
 import copy
+import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch._library import simple_registry
@@ -46,7 +45,7 @@ __all__ = [
     "torch",
 ]
 
-Op = Any  # torch._ops.OpOverload
+Op: TypeAlias = torch._ops.OpOverload
 Patch = tuple[object, str, object]  # an owner, the name of its attribute, and a new value
 
 dispatcher: Any = DTensor._op_dispatcher
@@ -56,8 +55,23 @@ set_eval_frame: Any = torch._C._dynamo.eval_frame.set_eval_frame
 without_torch_function: Any = torch._C.DisableTorchFunction
 collectives: Any = torch.ops._c10d_functional
 shard_dim_alltoall: Any = torch.ops._dtensor.shard_dim_alltoall.default
+wait_tensor: Op = collectives.wait_tensor.default
+spec_of = operator.attrgetter("_spec")
 REPLICATE = Replicate()
+COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
+_LAYOUT_NAMES = ("strided", "sparse_coo", "sparse_csr", "_mkldnn", "sparse_csc", "sparse_bsr", "sparse_bsc", "jagged")
+LAYOUTS = tuple(getattr(torch, name) for name in _LAYOUT_NAMES)  # in the order of their C++ enum
 
+# The attributes that the native module reads on each call.
+DTENSOR_SLOTS = ("_local_tensor", "_spec")
+ASYNC_TENSOR_SLOTS = ("elem", "completed")
+IS_PARAMETER = "_is_param"  # of a tensor that passes for an nn.Parameter
+CUSTOM_HANDLERS = "_custom_op_handlers"  # of the dispatcher
+ACTIVE_CONTEXT = "_active"  # of `explicit_redistribution`
+ROOT_MESH, FLATTENED_MESHES = "_root_mesh", "_flatten_mapping"  # of a mesh
+REDISTRIBUTION_SWITCHES = ("_FORCE_MIN_COST_REDISTRIBUTION_PLAN", "_DISABLE_REDISTRIBUTE_TRANSFORM_OPTIMIZATION")
+
+FOREACH_PREFIX = "_foreach_"
 RULE_TABLES = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")
 CACHE_CLEARERS = (
     (torch._C, "_clear_DTensor_sharding_propagator_cache"),
@@ -68,7 +82,7 @@ AFTER_OPS_ARE_UNDEFINED = (torch.library, "_clear_torch_ops_cache")
 SPEC_FIELDS = ("mesh", "placements", "tensor_meta", "shard_order", "use_strided_shard_as_shard_order", "_hash")
 STATELESS_PLACEMENTS = (_math_ops._NormPartial,)
 
-# The boundary functions that ours stand in front of, by name. _patches.py fills this in.
+# The boundary functions that ours stand in front of, by name. _runtime/patches.py fills this in.
 stock_boundary: dict[str, Any] = {}
 FromTorchTensor: Any = tensor_api._FromTorchTensor
 ToTorchTensor: Any = tensor_api._ToTorchTensor
@@ -77,6 +91,29 @@ NestedRedistribute: Any = redistribution.NestedRedistribute
 
 # From 2.14, the gradient of to_local keeps the DTensor's strides when they fit it.
 TO_LOCAL_KEEPS_STRIDES = "local_tensor_stride" in ToTorchTensor.forward.__code__.co_names
+
+
+# Each with the module, and the name there, by which torch's boundary finds it.
+FROM_LOCAL_FUNCTION = (tensor_api, "_FromTorchTensor", FromTorchTensor)
+TO_LOCAL_FUNCTION = (tensor_api, "_ToTorchTensor", ToTorchTensor)
+REDISTRIBUTE_FUNCTION = (tensor_api, "Redistribute", Redistribute)
+NESTED_REDISTRIBUTE_FUNCTION = (redistribution, "NestedRedistribute", NestedRedistribute)
+
+
+class StockContext:
+    """What torch's own backward expects as `ctx`, for the calls that are left to it."""
+
+    def __init__(self, function: Any, **saved: Any) -> None:
+        self._forward_cls = function
+        vars(self).update(saved)
+
+    def run_backward(self, grad: torch.Tensor) -> Any:
+        return self._forward_cls.backward(self, grad)[0]
+
+
+def unwrap_on_stock(dtensor: DTensor, grad_placements: Any) -> Any:
+    """The last step of torch's `full_tensor`."""
+    return getattr(*TO_LOCAL_FUNCTION[:2]).apply(dtensor, grad_placements)
 
 
 def schema_of(op: Op) -> Any:
@@ -89,10 +126,6 @@ def all_op_names() -> list[str]:
 
 def has_kernel(op: Op, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
-
-
-def has_python_decomposition(op: Op) -> bool:
-    return torch._C.DispatchKey.CompositeImplicitAutograd in op.py_kernels
 
 
 def dispatch_rules(op: Op) -> dict[type, Any]:
@@ -110,6 +143,11 @@ def global_shape_and_stride(
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     shape, stride = _utils.compute_global_tensor_info(local, mesh, placements)
     return tuple(shape), tuple(stride)
+
+
+def works_on_lists(name: str) -> bool:
+    """Whether an op of this name does the same to each place in its lists."""
+    return name.startswith((FOREACH_PREFIX, "_fused_"))
 
 
 def is_random(op: Op) -> bool:

@@ -1,4 +1,4 @@
-# The loop that replays plans. Start at ops.pxi, which takes one op from kernel entry to result.
+# The loop that replays plans. Start at ops/serve.pxi, which takes one op from kernel entry to result.
 #
 # Everything here holds the GIL unless it says `nogil`, and that is the only lock. A call into
 # Python may let another thread empty any table, so a caller owns what it still needs afterwards.
@@ -10,9 +10,9 @@ from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.weakref cimport PyWeakref_NewRef
 from cython.operator cimport dereference
-from libc.stdint cimport int64_t
+from libc.stdint cimport INT64_MAX, int64_t
 from libc.string cimport memcmp, memcpy, memset
-from libcpp.algorithm cimport sort
+from libcpp.algorithm cimport find, sort
 from libcpp.utility cimport move, pair
 from libcpp.vector cimport vector
 
@@ -22,78 +22,107 @@ from libtorch cimport (
     implicit_replication, inference_mode,
 )
 from shim cimport (
-    ASKED, CACHED, DECLINED, RESIZED, UNCOUNTED, WITH_MODE, Few, Key, Ref, Served, object_of, observed, slot, tensor_of,
+    FALLBACK, HIT, MISS, RESIZED, UNCOUNTED, WITH_MODE, Few, Key, Ref, Served, object_of, observed, slot, tensor_of,
 )
 
-include "hooks.pxi"
-include "memory.pxi"
-include "tally.pxi"
-include "patched.pxi"
-include "table.pxi"
-include "specs.pxi"
-include "sites.pxi"
-include "pending.pxi"
-include "moves.pxi"
-include "keys.pxi"
-include "shape_classes.pxi"
-include "plans.pxi"
-include "ops.pxi"
-include "crossings.pxi"
-include "boundary.pxi"
+# Each folder uses only those above it, and boundary/ does not use ops/.
+include "base/memory.pxi"
+include "base/bindings.pxi"
+include "base/keys.pxi"
+include "base/tensors.pxi"
+include "base/counters.pxi"
+include "base/patched.pxi"
+include "base/table.pxi"
+include "base/caches.pxi"
+include "base/specs.pxi"
+include "base/outputs.pxi"
+
+include "collectives/async_tensors.pxi"
+include "collectives/redistribute.pxi"
+
+include "ops/signatures.pxi"
+include "ops/calls.pxi"
+include "ops/keys.pxi"
+include "ops/arguments.pxi"
+include "ops/shape_classes.pxi"
+include "ops/plans.pxi"
+include "ops/serve.pxi"
+include "ops/lists.pxi"
+include "ops/async_ops.pxi"
+
+include "boundary/keys.pxi"
+include "boundary/inputs.pxi"
+include "boundary/plans.pxi"
+include "boundary/forward.pxi"
+include "boundary/backward.pxi"
 
 
-def install(torch_names, planner):
-    """Call only after `misread_memory` has found nothing."""
-    bind(torch_names, planner)
-    watch_for_patches()
-    shim.register_node_types()
-    shim.serve_dtensors = serve_op
-    shim.serve_pending = serve_op_on_pending
-    shim.node_backward = backward
-    shim.node_context = stock_context
+@cython.final
+cdef class Loop:
+    """Python's handle on this module, whose state is the process's. _native.pyi describes it."""
+    cdef readonly dict boundary
+    cdef readonly object StaticFromLocal
 
+    def __cinit__(self, torch_names, core, planner, dict bypassed, is_patch):
+        bind_torch(torch_names)
+        bind_core(core)
+        bind_planner(planner)
+        watch_for_patches(bypassed, is_patch)
+        shim.register_node_types()
+        shim.serve_dtensors = serve_op
+        shim.serve_async_tensors = serve_async_op
+        shim.node_backward = backward
+        shim.node_context = stock_context
+        self.boundary = {
+            "from_local": from_local, "to_local": to_local, "redistribute": redistribute, "full_tensor": full_tensor
+        }
+        self.StaticFromLocal = StaticFromLocal
 
-def install_kernel(str name, str overload):
-    shim.install_kernel(name.encode(), overload.encode())
+    def install_kernel(self, str name, str overload):
+        shim.install_kernel(name.encode(), overload.encode())
 
+    def remove_kernel(self, str name, str overload):
+        shim.remove_kernel(name.encode(), overload.encode())
 
-def remove_kernel(str name, str overload):
-    shim.remove_kernel(name.encode(), overload.encode())
+    def switch(self, bint on, bint verify):
+        global verifying
+        verifying = verify
+        shim.switched_on = on
+        shim.shorten_attribute_lookups(on)
 
+    def set_dict_class(self, table, type kind):
+        shim.set_dict_class(table, <PyTypeObject*>kind)
 
-def switch(bint on, bint verify):
-    global verifying
-    verifying = verify
-    shim.switched_on = on
-    shim.shorten_attribute_lookups(on)
+    def clear(self):
+        clear_caches()
 
+    def set_limit(self, Py_ssize_t limit):
+        limit_caches(limit)
 
-def set_dict_class(table, type kind):
-    shim.set_dict_class(table, <PyTypeObject*>kind)
+    def before_collection(self, str phase, dict info):
+        # Native, because in Python code a signal's handler could run, and its exception would be lost.
+        if info["generation"] == 2 and phase == "start":
+            release_specs()
 
+    @property
+    def plan_count(self):
+        return plans.size()
 
-def clear():
-    global epoch
-    epoch += 1
-    plans.clear()
-    sightings.clear()
-    release_specs()
+    @property
+    def spec_count(self):
+        return known_specs.size()
 
+    @property
+    def evictions(self):
+        return plans.evictions
 
-def set_limit(Py_ssize_t limit):
-    plans.set_limit(limit)
-    sightings.set_limit(limit)
+    def all_counters(self):
+        return list(counters_by_name.values())
 
+    def reset_counters(self):
+        plans.evictions = 0
+        for counters in self.all_counters():
+            (<Counters>counters).reset()
 
-def occupancy():
-    return plans.size(), sightings.size(), plans.evictions
-
-
-def tallies():
-    return list(tally_by_name.values())
-
-
-def reset_tallies():
-    plans.evictions = 0
-    for tally in tallies():
-        (<Tally>tally).reset()
+    def counting_as_fallback(self, str name, str reason, function):
+        return counted_as_fallback(name, reason, function)

@@ -1,5 +1,5 @@
 // What this thread's current call has been counted as. The calls that it makes on the way, such as the
-// parts of a composite op, change that count instead of adding their own (see tally.pxi).
+// parts of a composite op, change that count instead of adding their own (base/counters.pxi).
 #pragma once
 
 #include "python.h"
@@ -9,17 +9,17 @@ namespace shim {
 // From the cheapest to the dearest.
 enum Served {
   UNCOUNTED,
-  CACHED,
+  HIT,
   RESIZED,    // a plan was fitted to new sizes, from an earlier answer of torch's
-  ASKED,      // torch was asked for a plan
-  DECLINED,   // the call went to torch's own path
-  WITH_MODE,  // declined for now: a dispatch mode has the call, and may pass it back
+  MISS,      // torch was asked for a plan
+  FALLBACK,   // the call went to torch's own path
+  WITH_MODE,  // a fallback for now: a dispatch mode has the call, and may pass it back
 };
 
 struct CurrentCall {
   int depth = 0;
   Served served = UNCOUNTED;
-  PyObject* tally = nullptr;  // borrowed: tallies are never freed
+  PyObject* counters = nullptr;  // borrowed: counters are never freed
 };
 
 inline CurrentCall* current_call() {

@@ -1,4 +1,4 @@
-// The seam: a boxed kernel for each op at the Python dispatch key, in front of torch's fallback.
+// Where calls come in: a boxed kernel for each op at the Python dispatch key, in front of torch's fallback.
 #pragma once
 
 #include <ATen/DTensorState.h>
@@ -32,10 +32,10 @@ inline const c10::KernelFunction& kernel_for(const Op& op, c10::DispatchKeySet k
 }
 
 // Returns 1 with the results on the stack, 0 with the stack untouched, or -1 with a Python error.
-// `site` is a reference that the kernel keeps for the callee.
-using Serve = int (*)(PyObject** site, const Op& op, Stack* stack);
+// `signature` is a reference that the kernel keeps for the callee.
+using Serve = int (*)(PyObject** signature, const Op& op, Stack* stack);
 inline Serve serve_dtensors = nullptr;
-inline Serve serve_pending = nullptr;
+inline Serve serve_async_tensors = nullptr;
 
 // Who serves a call with these arguments, or null if it is none of our business. Needs no GIL: the stack
 // keeps the arguments alive.
@@ -48,7 +48,7 @@ inline Serve server_for(c10::ArrayRef<c10::IValue> values) {
         if (type == dtensor_type) {
           return serve_dtensors;
         }
-        found = type == pending_type ? serve_pending : found;
+        found = type == async_type ? serve_async_tensors : found;
       }
     } else if (Serve inner = value.isList() ? server_for(value.toListRef()) : nullptr) {
       if (inner == serve_dtensors) {
@@ -62,7 +62,7 @@ inline Serve server_for(c10::ArrayRef<c10::IValue> values) {
 
 class Kernel final : public c10::OperatorKernel {
  public:
-  Kernel(c10::SafeKernelFunction stock, PyObject** site) : stock_(std::move(stock)), site_(site) {}
+  Kernel(c10::SafeKernelFunction stock, PyObject** signature) : stock_(std::move(stock)), signature_(signature) {}
 
   void operator()(const Op& op, c10::DispatchKeySet keys, Stack* stack) {
     at::impl::MaybeSetTLSOnEntryGuard snapshot;
@@ -82,7 +82,7 @@ class Kernel final : public c10::OperatorKernel {
     // Autograd and autocast have seen the wrapper, and must not see the local op too.
     c10::impl::ExcludeDispatchKeyGuard below(above_python);
     HoldGil gil;
-    int served = serve(site_, op, stack);
+    int served = serve(signature_, op, stack);
     if (served < 0) {
       throw_python_error();
     }
@@ -90,14 +90,14 @@ class Kernel final : public c10::OperatorKernel {
   }
 
   c10::SafeKernelFunction stock_;
-  PyObject** site_;
+  PyObject** signature_;
 };
 
 // The first kernel that any call on a tensor subclass meets. When autograd has nothing to record, this
 // one goes past it, which saves unboxing the arguments and boxing them again.
-class Entrance final : public c10::OperatorKernel {
+class AutogradBypass final : public c10::OperatorKernel {
  public:
-  Entrance(c10::SafeKernelFunction stock, c10::KernelFunction autograd)
+  AutogradBypass(c10::SafeKernelFunction stock, c10::KernelFunction autograd)
       : stock_(std::move(stock)), autograd_(std::move(autograd)) {}
 
   void operator()(const Op& op, c10::DispatchKeySet keys, Stack* stack) {

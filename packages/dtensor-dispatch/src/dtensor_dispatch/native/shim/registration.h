@@ -6,7 +6,7 @@
 namespace shim {
 
 struct Installed {
-  PyObject* site = nullptr;  // owned; the kernel's callee fills it in
+  PyObject* signature = nullptr;  // owned; the kernel's callee fills it in
   std::vector<c10::RegistrationHandleRAII> registrations;
 };
 
@@ -27,10 +27,10 @@ inline void install_kernel(const std::string& name, const std::string& overload)
   std::optional<Op> op = c10::Dispatcher::singleton().findSchema({name, overload});
   if (op && !op->hasKernelForDispatchKey(c10::DispatchKey::Python)) {
     Installed& ours = installed[op->operator_name()];
-    ours.registrations.push_back(put_in_front<Kernel>(*op, c10::DispatchKey::Python, &ours.site));
-    if (Entrance::suits(*op)) {
+    ours.registrations.push_back(put_in_front<Kernel>(*op, c10::DispatchKey::Python, &ours.signature));
+    if (AutogradBypass::suits(*op)) {
       const c10::KernelFunction& autograd = kernel_for(*op, c10::DispatchKeySet(c10::DispatchKey::AutogradCPU));
-      ours.registrations.push_back(put_in_front<Entrance>(*op, c10::DispatchKey::PythonTLSSnapshot, autograd));
+      ours.registrations.push_back(put_in_front<AutogradBypass>(*op, c10::DispatchKey::PythonTLSSnapshot, autograd));
     }
   }
 }
@@ -43,7 +43,7 @@ inline void remove_kernel(const std::string& name, const std::string& overload) 
   }
   if (auto removed = installed.extract({name, overload})) {
     removed.mapped().registrations.clear();
-    Py_XDECREF(removed.mapped().site);
+    Py_XDECREF(removed.mapped().signature);
   }
 }
 

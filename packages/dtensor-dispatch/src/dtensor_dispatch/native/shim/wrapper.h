@@ -1,5 +1,5 @@
-// A wrapper is a tensor without data whose Python object holds the real one: a DTensor, or an
-// AsyncCollectiveTensor, here called a pending tensor.
+// A wrapper is a tensor without data whose Python object holds the real one: a DTensor or an
+// AsyncCollectiveTensor.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
@@ -16,7 +16,7 @@ namespace shim {
 inline std::atomic<bool> switched_on{false};
 inline PyTypeObject* tensor_type = nullptr;
 inline PyTypeObject* dtensor_type = nullptr;
-inline PyTypeObject* pending_type = nullptr;
+inline PyTypeObject* async_type = nullptr;
 
 constexpr c10::DispatchKeySet above_python =
     c10::DispatchKeySet(c10::DispatchKeySet::FULL) ^
@@ -77,7 +77,7 @@ inline PyObject* get_attribute(PyObject* object, char* name) {
 }
 
 inline void shorten_attribute_lookups(bool on) {
-  dtensor_type->tp_getattr = pending_type->tp_getattr = on ? get_attribute : nullptr;
+  dtensor_type->tp_getattr = async_type->tp_getattr = on ? get_attribute : nullptr;
 }
 
 inline bool has_tangent(const at::Tensor& tensor) {

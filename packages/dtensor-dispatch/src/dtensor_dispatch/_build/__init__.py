@@ -1,0 +1,1 @@
+"""Compiling the native module against the installed torch, and keeping the result."""

@@ -1,0 +1,5 @@
+"""The `dtensor-dispatch` command."""
+
+from .main import main
+
+__all__ = ["main"]

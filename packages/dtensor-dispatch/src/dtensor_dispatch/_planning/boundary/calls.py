@@ -1,0 +1,216 @@
+"""The calls at the boundary, forward and backward, each of which can make its own plan.
+
+Where torch or dtensor-core rejects the arguments, `plan` lets that out. The call then goes to stock.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import _torch
+from ..._core import Layout, Opaque, Partial, Placement, Replicate, Spec, bridge
+from ..._torch import StockContext
+from .. import specs
+from ..records import BoundaryBackward, BoundaryPlan, Redistribution
+
+Placements = Sequence[Any]  # torch's
+INVALID = "the arguments are not valid"
+
+
+class FromLocalCall(NamedTuple):
+    local: torch.Tensor
+    mesh: _torch.DeviceMesh
+    placements: Placements | None
+    shape: tuple[int, ...] | None
+    stride: tuple[int, ...] | None
+    grad_placements: Placements | None
+
+    def plan(self) -> BoundaryPlan:
+        local, mesh, given, shape, stride, grad_placements = self
+        if mesh.get_coordinate() is None:
+            return BoundaryPlan(fallback_reason="this rank is not in the mesh")
+        if mesh.device_type != local.device.type and not local.is_meta:
+            return BoundaryPlan(fallback_reason="the tensor is not on the mesh's device")
+        placements = _without_negative_dims([_torch.REPLICATE] * mesh.ndim if given is None else given, local.dim())
+        if len(placements) > 1:
+            _torch.assert_no_mixed_partial_types(placements)
+        if not shape and not stride:
+            shape, stride = _torch.global_shape_and_stride(local, mesh, placements)
+        if shape is None or stride is None:
+            return BoundaryPlan(fallback_reason=INVALID)
+        output = Spec(_layout(mesh, placements), shape, stride, bridge.dtype_from_torch(local.dtype))
+        return BoundaryPlan(output, backward=_FromLocalBackward(placements, _optional_tuple(grad_placements)))
+
+
+class ToLocalCall(NamedTuple):
+    spec: Spec
+    local: torch.Tensor
+    grad_placements: Placements | None
+
+    def plan(self) -> BoundaryPlan:
+        backward = _ToLocalBackward(self.spec, self.local.stride(), _optional_tuple(self.grad_placements))
+        return BoundaryPlan(backward=backward)
+
+
+class RedistributeCall(NamedTuple):
+    spec: Spec
+    local_dtype: torch.dtype
+    mesh: _torch.DeviceMesh
+    placements: Placements | None
+    async_op: bool
+    forward_dtype: torch.dtype | None
+    backward_dtype: torch.dtype | None
+
+    def plan(self) -> BoundaryPlan:
+        spec, dtype, mesh, placements, async_op, forward_dtype, backward_dtype = self
+        if placements is None:
+            return BoundaryPlan(fallback_reason=INVALID)
+        target = _layout(mesh, _without_negative_dims(placements, len(spec.shape)))
+        if target.mesh is not spec.layout.mesh:
+            return BoundaryPlan(fallback_reason="the tensor lies on another mesh")
+        changes = zip(spec.layout.placements, target.placements, strict=True)
+        if any(_is_partial(new) and new is not old for old, new in changes):
+            return BoundaryPlan(fallback_reason="a placement would become Partial")
+        cast = None if forward_dtype in (None, dtype) else forward_dtype
+        current = _cast(spec, cast)
+        backward = _RedistributeBackward(current, async_op, backward_dtype or dtype, dtype)
+        if target.placements == current.layout.placements:
+            return BoundaryPlan(current, cast, keeps_spec=cast is None, async_op=async_op, backward=backward)
+        output = Spec(target, current.shape, current.stride, current.dtype)
+        return BoundaryPlan(output, cast, Redistribution(current, target), async_op=async_op, backward=backward)
+
+
+class BackwardCall(NamedTuple):
+    backward: BoundaryBackward
+    mesh: _torch.DeviceMesh
+    grad: Spec | None  # if the gradient is a DTensor
+    local: torch.Tensor  # the gradient's data
+
+    def plan(self) -> BoundaryPlan:
+        if self.grad is not None and self.grad.layout.mesh is not bridge.mesh_from_torch(self.mesh):
+            return BoundaryPlan(fallback_reason="the gradient lies on another mesh")
+        return self.backward.plan(self.mesh, self.grad, self.local)
+
+
+BoundaryCall = FromLocalCall | ToLocalCall | RedistributeCall | BackwardCall
+
+
+@dataclass(frozen=True)
+class _FromLocalBackward:
+    placements: tuple[Any, ...]
+    grad_placements: tuple[Any, ...] | None
+
+    def plan(self, mesh: _torch.DeviceMesh, grad: Any, local: torch.Tensor) -> BoundaryPlan:
+        target = _layout(mesh, _for_gradient(self.placements, self.grad_placements))
+        stays = target.placements == grad.layout.placements
+        return BoundaryPlan(redistribution=None if stays else Redistribution(grad, target))
+
+    def stock_context(self, mesh: _torch.DeviceMesh) -> StockContext:
+        return StockContext(
+            _torch.FromTorchTensor,
+            forward_input_placements=self.placements,
+            forward_input_device_mesh=mesh,
+            grad_placements=self.grad_placements,
+        )
+
+
+@dataclass(frozen=True)
+class _ToLocalBackward:
+    spec: Spec
+    local_stride: tuple[int, ...]
+    grad_placements: tuple[Any, ...] | None
+
+    def plan(self, mesh: _torch.DeviceMesh, grad: Any, local: torch.Tensor) -> BoundaryPlan:
+        spec = self.spec
+        placements = specs.fields_of(spec)["placements"]
+        wanted = _for_gradient(placements, self.grad_placements)
+        keeps_strides = (
+            _torch.TO_LOCAL_KEEPS_STRIDES
+            and wanted == placements
+            and _alike(local.shape, local.stride(), self.local_stride)
+            and _alike(spec.shape, self.local_stride, spec.stride)
+        )
+        stride = spec.stride if keeps_strides else _torch.global_shape_and_stride(local, mesh, placements)[1]
+        return FromLocalCall(local, mesh, wanted, spec.shape, stride, None).plan()._replace(backward=None)
+
+    def stock_context(self, mesh: _torch.DeviceMesh) -> StockContext:
+        return StockContext(
+            _torch.ToTorchTensor,
+            dtensor_spec=specs.torch_spec(self.spec, mesh),
+            local_tensor_stride=self.local_stride,
+            grad_placements=self.grad_placements,
+        )
+
+
+@dataclass(frozen=True)
+class _RedistributeBackward:
+    source: Spec
+    async_op: bool
+    transfer_dtype: torch.dtype
+    input_dtype: torch.dtype
+
+    def plan(self, mesh: _torch.DeviceMesh, grad: Any, local: torch.Tensor) -> BoundaryPlan:
+        before = None if self.transfer_dtype == local.dtype else self.transfer_dtype
+        after = None if self.input_dtype == self.transfer_dtype else self.input_dtype
+        current, source = _cast(grad, before), self.source.layout
+        # A gradient that is not partial does not become so, which would only cost another reduction.
+        placements = [
+            Replicate() if _is_partial(wanted) and not _is_partial(has) else wanted
+            for has, wanted in zip(current.layout.placements, source.placements, strict=True)
+        ]
+        target = Layout(source.mesh, placements, None, source.strides_encode_order)
+        output = Spec(target, grad.shape, grad.stride, bridge.dtype_from_torch(self.input_dtype))
+        return BoundaryPlan(
+            output, before, None if target is current.layout else Redistribution(current, target), after
+        )
+
+    def stock_context(self, mesh: _torch.DeviceMesh) -> StockContext:
+        return StockContext(
+            _torch.Redistribute,
+            current_spec=specs.torch_spec(self.source, mesh),
+            async_op=self.async_op,
+            bwd_op_dtype=self.transfer_dtype,
+            bwd_out_dtype=self.input_dtype,
+        )
+
+
+def _layout(mesh: _torch.DeviceMesh, placements: Placements) -> Layout:
+    return Layout(bridge.mesh_from_torch(mesh), map(bridge.placement_from_torch, placements))
+
+
+def _without_negative_dims(placements: Placements, ndim: int) -> tuple[Any, ...]:
+    def positive(placement: Any) -> Any:
+        if type(placement) is _torch.Shard and placement.dim < 0:
+            return _torch.Shard(placement.dim + ndim)
+        if type(placement) is _torch.StridedShard and placement.dim < 0:
+            return _torch.StridedShard(placement.dim + ndim, split_factor=placement.split_factor)
+        return placement
+
+    return tuple(map(positive, placements))
+
+
+def _for_gradient(placements: Placements, chosen: tuple[Any, ...] | None) -> tuple[Any, ...]:
+    return tuple(_torch.REPLICATE if p.is_partial() else p for p in placements) if chosen is None else chosen
+
+
+def _cast(spec: Spec, dtype: torch.dtype | None) -> Spec:
+    if dtype is None:
+        return spec
+    # As on stock, a cast forgets a shard order that is not the default.
+    layout = Layout(spec.layout.mesh, spec.layout.placements, None, spec.layout.strides_encode_order)
+    return Spec(layout, spec.shape, spec.stride, bridge.dtype_from_torch(dtype))
+
+
+def _is_partial(placement: Placement) -> bool:
+    return isinstance(placement, Partial | Opaque)  # the only opaque placement that is planned for is a norm's
+
+
+def _alike(shape: Any, first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    contiguous: Any = _torch.check_contiguous_sizes_strides
+    return first == second or bool(contiguous(shape, first) and contiguous(shape, second))
+
+
+def _optional_tuple(placements: Placements | None) -> tuple[Any, ...] | None:
+    return None if placements is None else tuple(placements)

@@ -1,0 +1,175 @@
+"""The tensor ops and collectives that change one placement on one mesh dimension.
+
+They give what stock gives, strides included, by the same collectives on the same groups.
+"""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import _torch
+from ..._core import Opaque, Partial, Placement, Replicate, Shard, StridedShard, chunk, padded_length, shard_runs
+from ..failures import Unsupported
+from ..records import Step
+
+aten: Any = torch.ops.aten
+
+
+class Axis(NamedTuple):
+    """One dimension of a mesh, as this rank sees it."""
+
+    size: int
+    rank: int
+    group: str
+    device_type: str
+
+
+class Steps:
+    """Collects steps, and follows the shape of the local tensor through them."""
+
+    def __init__(self, local_shape: tuple[int, ...]) -> None:
+        self.shape = list(local_shape)
+        self.steps: list[Step] = []
+
+    def change(self, source: Placement, target: Placement, axis: Axis, whole: list[int]) -> None:
+        """`whole` is the shape of what the ranks along `axis` hold together."""
+        match source, target:
+            case Opaque(original=norm), Replicate() | Shard():
+                self._add(aten.pow.Tensor_Scalar, _torch.norm_order(norm))
+                self.change(Partial(), target, axis, whole)
+                self._add(aten.pow.Tensor_Scalar, 1.0 / _torch.norm_order(norm))
+            case Replicate(), Opaque(original=norm):
+                self.divide(math.pow(axis.size, 1 / _torch.norm_order(norm)))
+            case Partial(), Shard():
+                self._reduce_scatter(source, target, axis)
+            case Shard(), Shard():
+                self._all_to_all(source, target, axis, whole)
+            case Replicate(), Partial(reduce_op="sum"):
+                self.divide(axis.size)
+            case Replicate(), Partial(reduce_op="avg" | "min" | "max"):
+                pass
+            case Replicate() | Partial() | Shard() | StridedShard(), Replicate() | Shard() | StridedShard():
+                if isinstance(source, Partial):
+                    self._add(
+                        _torch.collectives.all_reduce.default, source.reduce_op.lower(), axis.group, is_collective=True
+                    )
+                elif isinstance(source, Shard | StridedShard):
+                    self._gather(source, axis, whole[source.dim])
+                if isinstance(target, Shard | StridedShard):
+                    self._take_shard(target, axis)
+            case _:
+                raise Unsupported(f"no steps lead from {_name(source)} to {_name(target)}")
+
+    def divide(self, divisor: float) -> None:
+        self._add(aten.div.Scalar, divisor)
+
+    def _gather(self, placement: Shard | StridedShard, axis: Axis, length: int) -> None:
+        dim, padded = placement.dim, padded_length(placement, length, axis.size)
+        self._pad(dim, padded)
+        self._all_gather(dim, axis)
+        if isinstance(placement, Shard):
+            self._narrow(dim, 0, length)
+        else:
+            self._unshuffle(placement, axis, length, padded)
+        self._contiguous()
+
+    def _all_gather(self, dim: int, axis: Axis) -> None:
+        self._contiguous()
+        self._add(_torch.collectives.all_gather_into_tensor.default, axis.size, axis.group, is_collective=True)
+        self.shape[dim] *= axis.size
+        if dim and self.shape[0] == 1 and math.prod(self.shape[1:dim]) == 1:
+            self._add(aten.view.default, tuple(self.shape), is_view=True)
+        elif dim:
+            self._regroup(axis.size, 0, dim)
+
+    def _unshuffle(self, placement: StridedShard, axis: Axis, length: int, padded: int) -> None:
+        """Put the gathered runs of all ranks in the order of the tensor, and drop the padding."""
+        lengths: list[int] = []
+        places = []
+        for rank in range(axis.size):
+            runs = shard_runs(placement, length, axis.size, rank)
+            places += [(run.start, len(lengths) + i) for i, run in enumerate(runs)]
+            lengths += [run.length for run in runs] + [padded - sum(run.length for run in runs)]
+        self._rearrange(placement.dim, lengths, [place for _, place in sorted(places)])
+
+    def _reduce_scatter(self, source: Partial, target: Shard, axis: Axis) -> None:
+        dim, length = target.dim, self.shape[target.dim]
+        padded = padded_length(target, length, axis.size)
+        self._pad(dim, padded * axis.size)
+        self._contiguous()
+        if dim:
+            self._regroup(axis.size, dim, 0)
+        scatter = _torch.collectives.reduce_scatter_tensor.default
+        self._add(scatter, source.reduce_op.lower(), axis.size, axis.group, is_collective=True)
+        self.shape[dim] = padded
+        self._narrow(dim, 0, chunk(length, axis.size, axis.rank).length)
+
+    def _all_to_all(self, source: Shard, target: Shard, axis: Axis, whole: list[int]) -> None:
+        old, new = source.dim, target.dim
+        padded = padded_length(target, whole[new], axis.size)
+        if self.shape[new] != whole[new]:
+            raise Unsupported("the shards do not add up to the tensor")
+        self._pad(old, padded_length(source, whole[old], axis.size))
+        self._pad(new, padded * axis.size)
+        if axis.device_type == "cpu":
+            # gloo has no all-to-all, so stock gathers everything and keeps its part.
+            self._all_gather(old, axis)
+            self._add(aten.narrow.default, new, padded * axis.rank, padded)
+            self._contiguous()
+        else:
+            self._contiguous()
+            self._add(_torch.shard_dim_alltoall, old, new, axis.group)
+            self.shape[old] *= axis.size
+        self.shape[new] = padded
+        self._narrow(old, 0, whole[old])
+        self._narrow(new, 0, chunk(whole[new], axis.size, axis.rank).length)
+
+    def _take_shard(self, placement: Shard | StridedShard, axis: Axis) -> None:
+        dim, length = placement.dim, self.shape[placement.dim]
+        runs = shard_runs(placement, length, axis.size, axis.rank)
+        if isinstance(placement, StridedShard):
+            edges = [0, *(edge for run in runs for edge in (run.start, run.start + run.length)), length]
+            lengths = [stop - start for start, stop in itertools.pairwise(edges)]
+            self._rearrange(dim, lengths, list(range(1, len(lengths), 2)))
+        elif length and not runs[0].length:
+            self.shape[dim] = 0
+            self._add(aten.new_zeros.default, tuple(self.shape))
+        else:
+            self._narrow(dim, *runs[0])
+            self._add(aten.clone.default)
+
+    def _pad(self, dim: int, length: int) -> None:
+        if length < self.shape[dim]:
+            raise Unsupported("the shards do not add up to the tensor")
+        if length > self.shape[dim]:
+            amounts = [0] * (2 * (len(self.shape) - dim) - 1) + [length - self.shape[dim]]
+            self._add(aten.constant_pad_nd.default, tuple(amounts))
+            self.shape[dim] = length
+
+    def _narrow(self, dim: int, start: int, length: int) -> None:
+        if length != self.shape[dim]:
+            self._add(aten.slice.Tensor, dim, start, start + length, is_view=True)
+            self.shape[dim] = length
+
+    def _regroup(self, parts: int, cut: int, joined: int) -> None:
+        self._add(aten.chunk.default, parts, cut)
+        self._add(aten.cat.default, joined)
+
+    def _rearrange(self, dim: int, lengths: list[int], kept: list[int]) -> None:
+        self._add(aten.split_with_sizes.default, tuple(lengths), dim)
+        self.steps.append(Step(None, tuple(kept)))
+        self._add(aten.cat.default, dim)
+        self.shape[dim] = sum(lengths[index] for index in kept)
+
+    def _contiguous(self) -> None:
+        self._add(aten.contiguous.default, unless_contiguous=True)
+
+    def _add(self, op: _torch.Op, *arguments: Any, **kind: bool) -> None:
+        defaults = [parameter.default_value for parameter in _torch.schema_of(op).arguments[len(arguments) + 1 :]]
+        self.steps.append(Step(op, (*arguments, *defaults), **kind))
+
+
+def _name(placement: Placement) -> str:
+    return type(getattr(placement, "original", placement)).__name__

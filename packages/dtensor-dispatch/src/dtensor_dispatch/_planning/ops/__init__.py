@@ -1,0 +1,1 @@
+"""Plans for ops, from torch's sharding propagator."""

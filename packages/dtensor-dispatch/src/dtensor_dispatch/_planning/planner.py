@@ -1,0 +1,123 @@
+"""Everything that the native loop calls in Python to get a plan. It binds these methods once, at install."""
+
+from collections.abc import Callable
+
+import torch
+
+from .. import _torch
+from .._core import Spec
+from . import failures, specs, verify
+from .boundary import calls, redistribute
+from .boundary.calls import BoundaryCall
+from .lru import Lru
+from .ops import signatures, stacks
+from .ops.propagation import ask_torch
+from .records import (
+    BoundaryAnswer,
+    BoundaryPlan,
+    OpAnswer,
+    OpCall,
+    OpPlan,
+    RedistributePlan,
+    Redistribution,
+    Signature,
+    SpecFields,
+)
+from .shapes import templates
+from .shapes.templates import ShapeClass
+
+
+class CallRecords:
+    """The records that the loop makes to describe a call."""
+
+    OpCall = OpCall
+    Redistribution = Redistribution
+    FromLocalCall = calls.FromLocalCall
+    ToLocalCall = calls.ToLocalCall
+    RedistributeCall = calls.RedistributeCall
+    BackwardCall = calls.BackwardCall
+
+
+class Planner:
+    """The loop owns the plans, the specs and the templates. The planner keeps only what it needs itself."""
+
+    records = CallRecords
+
+    def __init__(self, on_plan: Callable[[], None]) -> None:
+        self._on_plan = on_plan
+        self._stack_pairs: Lru[OpPlan] = Lru()
+        self._boundary_layouts: Lru[bool] = Lru()
+
+    def signature(self, name: str, overload: str) -> Signature | None:
+        """None for an op that Python has no name for."""
+        return signatures.signature(name, overload)
+
+    def identify(self, torch_spec: _torch.DTensorSpec) -> Spec | str:
+        """The core value of a spec, or the reason why calls that use it fall back."""
+        return specs.identify(torch_spec)
+
+    def identify_plain(self, tensor: torch.Tensor, mesh: _torch.DeviceMesh) -> Spec:
+        """A plain operand counts as replicated."""
+        return specs.replicated_spec(tensor, mesh)
+
+    def plan_op(self, call: OpCall, shape_class: ShapeClass | None, outputs: list[Spec | None] | None) -> OpAnswer:
+        """`outputs` is given if a template knows their shapes, but not whether its strategy is still the cheapest."""
+        self._on_plan()
+        template, asked_torch = None, True
+        if not call.meshes:
+            plan = OpPlan(fallback_reason="some places in the lists hold no DTensor")
+        elif stacks.is_long_stack(call):
+            plan, asked_torch = stacks.plan_long_stack(call, self._stack_pairs)
+        else:
+            known = outputs[0] if outputs and call.signature.returns_one_new_tensor else None
+            plan, holds_across_sizes = ask_torch(call, known)
+            if shape_class is not None and outputs is None:
+                template = templates.learn(call, shape_class, plan, holds_across_sizes)
+        return OpAnswer(plan, tuple(map(_fields, plan.outputs)), asked_torch, template)
+
+    def plan_boundary(self, call: BoundaryCall) -> BoundaryAnswer:
+        with _torch.without_torch_function():
+            plan = failures.attempt(call.plan, calls.INVALID)
+        if isinstance(plan, failures.Failure):
+            return BoundaryAnswer(BoundaryPlan(fallback_reason=plan.reason, cacheable=False), None, False)
+        layouts = _layouts(call, plan)
+        seen = bool(self._boundary_layouts.get(layouts))
+        if not seen:
+            self._on_plan()
+            self._boundary_layouts.put(layouts, True)
+        return BoundaryAnswer(plan, _fields(plan.output), seen)
+
+    def plan_redistribute(self, redistribution: Redistribution, mesh: _torch.DeviceMesh) -> RedistributePlan:
+        return redistribute.plan(redistribution, mesh)
+
+    def redistribute_on_stock(
+        self, redistribution: Redistribution, mesh: _torch.DeviceMesh, local: torch.Tensor, async_op: bool
+    ) -> torch.Tensor:
+        return redistribute.run_on_stock(redistribution, mesh, local, async_op)
+
+    def verify(self, call: verify.Call, plan: verify.Plan) -> None:
+        """Raise `PlanMismatch` unless a plan made afresh for `call` is the same."""
+        verify.check(call, plan)
+
+    def raise_own_bugs(self, on: bool) -> None:
+        """Instead of counting them as fallbacks."""
+        failures.raise_own_bugs(on)
+
+    def clear(self) -> None:
+        self._stack_pairs.clear()
+        self._boundary_layouts.clear()
+
+    def set_limit(self, limit: int) -> None:
+        self._stack_pairs.set_limit(limit)
+        self._boundary_layouts.set_limit(limit)
+
+
+def _fields(spec: Spec | None) -> SpecFields | None:
+    return None if spec is None else specs.fields_of(spec)
+
+
+def _layouts(call: BoundaryCall, plan: BoundaryPlan) -> tuple[object, ...]:
+    """What a boundary plan has in common with those for other sizes."""
+    kind = type(call.backward) if isinstance(call, calls.BackwardCall) else type(call)
+    source, target = plan.redistribution or (None, None)
+    return kind, source and source.layout, target, plan.output and plan.output.layout

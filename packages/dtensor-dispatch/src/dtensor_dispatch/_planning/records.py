@@ -1,0 +1,140 @@
+"""What the native loop asks the planner, and what it is told. It reads these by field name.
+
+The calls at the boundary are in `boundary/calls.py`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from .. import _torch
+from .._core import Layout, Spec
+
+SpecFields = dict[str, Any]  # the `__dict__` of one of torch's DTensorSpecs, with None for its mesh
+SizeReader = Callable[[list[Any]], list[int] | None]  # see shapes/size_readers.py
+
+
+class Parameter(NamedTuple):
+    """How one of an op's arguments enters a plan's key. By default, with its value."""
+
+    type_only: bool = False  # a number that only feeds the arithmetic
+    is_exponent: bool = False  # by type, but for the few values at which torch infers pow's strides another way
+    is_dtype: bool = False  # the dispatcher passes it as an integer
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """What an op's schema and sharding rule say about every call of it."""
+
+    op: _torch.Op
+    parameters: tuple[Parameter, ...]
+    fallback_reason: str | None
+    written: tuple[int, ...]  # arguments that the op writes to
+    returned: tuple[int, ...]  # for each result, the written argument that it is, or -1
+    unversioned: tuple[int, ...]  # written arguments whose version counters are ours to bump
+    returns_one_new_tensor: bool
+    elementwise_lists: bool  # a _foreach_ or fused op, with a plan for each place in its lists
+    is_view: bool
+    shares_version: bool  # also true of composite views, such as chunk
+    shares_storage: bool
+    reshapes_in_place: bool
+    has_shape_classes: bool
+    read_sizes: SizeReader | None  # None if no result has a size that the operands lack
+    decompose: Callable[[list[Any]], tuple[Any, ...]]  # runs the op's decomposition in Python
+    # torch's own tables, which may change.
+    python_kernels: dict[Any, Any] = field(repr=False)
+    dispatch_rules: dict[type, Any] = field(repr=False)
+
+
+class OpCall(NamedTuple):
+    """One call of an op. It holds no tensor, so its plan cannot depend on more than the key does."""
+
+    signature: Signature
+    arguments: list[Any]  # in schema order, with a Spec in place of each operand
+    operands: list[Spec]  # the same Specs, in a row
+    meshes: list[_torch.DeviceMesh]  # of the DTensors; plain tensors count as replicated on the first
+
+
+class Redistribution(NamedTuple):
+    source: Spec
+    target: Layout
+
+
+class OpPlan(NamedTuple):
+    outputs: tuple[Spec | None, ...] = ()  # None where there is nothing to wrap or to change
+    targets: tuple[Layout | None, ...] = ()  # where each operand is redistributed to; empty if none is
+    rewrites: tuple[tuple[int, Any], ...] = ()  # arguments, by position, that the local op gets instead
+    local_op: _torch.Op | None = None  # if it is not the op itself
+    decomposes: bool = False
+    fallback_reason: str | None = None
+    cacheable: bool = True
+
+
+class Recipe(NamedTuple):
+    """How to work out the spec of one result from a call's sizes (see shapes/templates.py)."""
+
+    layout: Layout
+    dtype: str
+    sizes: tuple[int, ...]  # each is the index of a symbol
+    strides: tuple[tuple[int, tuple[tuple[int, int], ...]], ...]  # innermost first: a dimension and its explanations
+    fields: SpecFields  # of the result that the recipe was learnt from
+
+
+class Template(NamedTuple):
+    plan: OpPlan  # with no outputs
+    recipes: tuple[Recipe | None, ...]
+    local_shape_at: int | None  # the argument that becomes the result's local shape
+    holds_across_sizes: bool  # if not, only the results' shapes and strides carry over
+
+
+class OpAnswer(NamedTuple):
+    plan: OpPlan
+    output_fields: tuple[SpecFields | None, ...]
+    asked_torch: bool
+    template: Template | None = None  # for the call's shape class
+
+
+class BoundaryBackward(Protocol):
+    """What a forward at the boundary leaves for its backward."""
+
+    def plan(self, mesh: _torch.DeviceMesh, grad: Any, local: torch.Tensor) -> "BoundaryPlan": ...
+
+    def stock_context(self, mesh: _torch.DeviceMesh) -> _torch.StockContext: ...
+
+
+class BoundaryPlan(NamedTuple):
+    output: Spec | None = None  # None if the result is a plain tensor
+    cast_before: torch.dtype | None = None
+    redistribution: Redistribution | None = None
+    cast_after: torch.dtype | None = None
+    keeps_spec: bool = False  # the result shares the input's DTensorSpec
+    async_op: bool = False
+    backward: BoundaryBackward | None = None
+    fallback_reason: str | None = None
+    cacheable: bool = True
+
+
+class BoundaryAnswer(NamedTuple):
+    plan: BoundaryPlan
+    output_fields: SpecFields | None
+    only_sizes_are_new: bool
+
+
+class Step(NamedTuple):
+    """One op of a redistribution. Unless it is a view, it first waits for a collective that is still running."""
+
+    op: _torch.Op | None  # None picks the items at `arguments` from a list of tensors
+    arguments: tuple[Any, ...]  # after the result of the step before
+    is_view: bool = False
+    is_collective: bool = False
+    unless_contiguous: bool = False  # it is skipped for a contiguous tensor
+
+
+class RedistributePlan(NamedTuple):
+    label: tuple[str, str]  # the placements before and after, for the report
+    local_shape: tuple[int, ...] = ()  # that the steps expect
+    steps: tuple[Step, ...] = ()
+    fallback_reason: str | None = None
+    cacheable: bool = True

@@ -1,0 +1,1 @@
+"""Carrying an op's plan over to other sizes."""

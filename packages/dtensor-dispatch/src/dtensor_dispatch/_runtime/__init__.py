@@ -1,0 +1,1 @@
+"""Turning the loop on and off, and telling what it did."""

@@ -1,0 +1,55 @@
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, final
+
+from .._planning.planner import Planner
+
+def misread_memory(names: ModuleType) -> str | None:
+    """The first kind of object that native code would misread, or None. `names` is the `_torch` module."""
+
+@final
+class Counters:
+    """The counts of one op or boundary function."""
+
+    name: str
+    hits: int
+    resized: int
+    misses: int
+    fallbacks: dict[str, int]  # by reason
+    # By the placements before and after.
+    redistributions: dict[tuple[str, str], int]
+    redistributed_bytes: dict[tuple[str, str], int]
+
+@final
+class Loop:
+    """Made once for each process, and only after `misread_memory` has found nothing."""
+
+    boundary: dict[str, Callable[..., Any]]  # our functions, by the names of DTensor's
+    StaticFromLocal: type[staticmethod[..., Any]]
+    plan_count: int
+    spec_count: int
+    evictions: int
+
+    def __init__(
+        self,
+        torch_names: ModuleType,
+        core: ModuleType,
+        planner: Planner,
+        bypassed: dict[str, list[tuple[object, str]]],
+        is_patch: Callable[[str, Any], bool],
+    ) -> None: ...
+    def install_kernel(self, name: str, overload: str) -> None: ...
+    def remove_kernel(self, name: str, overload: str) -> None:
+        """Does nothing while the op is still defined."""
+
+    def switch(self, on: bool, verify: bool) -> None: ...
+    def set_dict_class(self, table: dict[Any, Any], kind: type) -> None: ...
+    def clear(self) -> None: ...
+    def set_limit(self, limit: int) -> None: ...
+    def before_collection(self, phase: str, info: dict[str, int]) -> None:
+        """For `gc.callbacks`."""
+
+    def all_counters(self) -> list[Counters]: ...
+    def reset_counters(self) -> None: ...
+    def counting_as_fallback(self, name: str, reason: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, with each call counted under `name`."""

@@ -1,0 +1,91 @@
+# What Python hands over once. This module imports nothing, so that it works under any package name.
+
+cdef object torch_names  # the package's _torch module
+
+# From torch.
+cdef Py_ssize_t LOCAL_SLOT, SPEC_SLOT, ELEM_SLOT, COMPLETED_SLOT
+cdef str IS_PARAMETER, CUSTOM_HANDLERS, ACTIVE_CONTEXT, ROOT_MESH, FLATTENED_MESHES
+cdef object TorchSpec, TorchMesh, TorchSize, TensorMeta, TorchParameter
+cdef object TorchShard, TorchStridedShard, TorchReplicate, TorchPartial
+cdef object explicit_redistribution, set_eval_frame
+cdef dict dispatcher_attributes, redistribution_globals
+cdef tuple redistribution_switches
+cdef const Op* wait_op
+
+# From dtensor-core.
+cdef object Spec, CoreStridedShard, local_shape
+
+# From the planner (_planning/planner.py): its methods, and the records that they take.
+cdef object read_signature, identify_spec, identify_plain, plan_op, plan_boundary, plan_redistribute
+cdef object redistribute_on_stock, verify_plan
+cdef object OpCall, RedistributionRecord, FromLocalCall, ToLocalCall, RedistributeCall, BackwardCall
+
+cdef tuple DIRECTIONS = ("from_local", "to_local", "redistribute")  # in the order of shim.Direction
+cdef bint verifying = False
+
+
+cdef int bind_torch(names) except -1:
+    global torch_names, LOCAL_SLOT, SPEC_SLOT, ELEM_SLOT, COMPLETED_SLOT
+    global IS_PARAMETER, CUSTOM_HANDLERS, ACTIVE_CONTEXT, ROOT_MESH, FLATTENED_MESHES
+    global TorchSpec, TorchMesh, TorchSize, TensorMeta, TorchParameter
+    global TorchShard, TorchStridedShard, TorchReplicate, TorchPartial, explicit_redistribution, set_eval_frame
+    global dispatcher_attributes, redistribution_globals, redistribution_switches, wait_op
+    torch_names = names
+    shim.tensor_type = <PyTypeObject*>names.torch.Tensor
+    shim.dtensor_type = <PyTypeObject*>names.DTensor
+    shim.async_type = <PyTypeObject*>names.AsyncCollectiveTensor
+    LOCAL_SLOT, SPEC_SLOT = [offset_of(names.DTensor, name) for name in names.DTENSOR_SLOTS]
+    ELEM_SLOT, COMPLETED_SLOT = [offset_of(names.AsyncCollectiveTensor, name) for name in names.ASYNC_TENSOR_SLOTS]
+    IS_PARAMETER, CUSTOM_HANDLERS, ACTIVE_CONTEXT = names.IS_PARAMETER, names.CUSTOM_HANDLERS, names.ACTIVE_CONTEXT
+    ROOT_MESH, FLATTENED_MESHES = names.ROOT_MESH, names.FLATTENED_MESHES
+    TorchSpec, TorchMesh, TorchSize = names.DTensorSpec, names.DeviceMesh, names.torch.Size
+    TensorMeta, TorchParameter = names.TensorMeta, names.torch.nn.Parameter
+    TorchShard, TorchStridedShard = names.Shard, names.StridedShard
+    TorchReplicate, TorchPartial = names.Replicate, names.Partial
+    explicit_redistribution, set_eval_frame = names.explicit_redistribution, names.set_eval_frame
+    dispatcher_attributes, redistribution_globals = vars(names.dispatcher), vars(names.redistribution)
+    redistribution_switches, wait_op = names.REDISTRIBUTION_SWITCHES, handle_of(names.wait_tensor)
+    return 0
+
+
+cdef int bind_core(core) except -1:
+    global Spec, CoreStridedShard, local_shape
+    Spec, CoreStridedShard, local_shape = core.Spec, core.StridedShard, core.local_shape
+    return 0
+
+
+cdef int bind_planner(planner) except -1:
+    global read_signature, identify_spec, identify_plain, plan_op, plan_boundary, plan_redistribute
+    global redistribute_on_stock, verify_plan
+    global OpCall, RedistributionRecord, FromLocalCall, ToLocalCall, RedistributeCall, BackwardCall
+    read_signature, identify_spec, identify_plain = planner.signature, planner.identify, planner.identify_plain
+    plan_op, plan_boundary, plan_redistribute = planner.plan_op, planner.plan_boundary, planner.plan_redistribute
+    redistribute_on_stock, verify_plan = planner.redistribute_on_stock, planner.verify
+    records = planner.records
+    OpCall, RedistributionRecord, BackwardCall = records.OpCall, records.Redistribution, records.BackwardCall
+    FromLocalCall, ToLocalCall, RedistributeCall = records.FromLocalCall, records.ToLocalCall, records.RedistributeCall
+    return 0
+
+
+cdef object call_python(function, tuple arguments):
+    """With Dynamo off, which would compile `function` if we were called from inside a compiled region."""
+    callback = set_eval_frame(None)
+    try:
+        return function(*arguments)
+    finally:
+        set_eval_frame(callback)
+
+
+cdef inline object new_record(kind, tuple fields):
+    """A named tuple, without running its constructor, which is Python."""
+    return tuple.__new__(kind, fields)
+
+
+cdef inline bint only_explicit_redistribution() except -1:
+    """Whether torch must be left to report each redistribution that the user did not ask for."""
+    return getattr(explicit_redistribution, ACTIVE_CONTEXT, None) is not None
+
+
+cdef inline const Op* handle_of(op) except NULL:
+    schema = torch_names.schema_of(op)
+    return shim.find_op(schema.name.encode(), schema.overload_name.encode())

@@ -1,0 +1,33 @@
+# Every cache that native code owns. Each has the same bound, and drops what has gone unused for longest.
+
+cdef Table plans = Table()  # each is an OpPlan or a BoundaryPlan, by the first word of its key
+cdef Table known_specs = Table()  # see specs.pxi
+cdef Table templates = Table()  # by shape class; see ops/shape_classes.pxi
+
+# A DTensorSpec holds its mesh, which a plan must not. So plans refer to them weakly, and this list
+# keeps them between calls. Every full garbage collection empties it.
+cdef list kept_specs = []
+
+# How often the caches have been cleared. Each op's kernel keeps its Signature, which is stale once this moves on.
+cdef int64_t epoch = 0
+
+
+cdef int clear_caches() except -1:
+    global epoch
+    epoch += 1
+    plans.clear()
+    known_specs.clear()
+    templates.clear()
+    return release_specs()
+
+
+cdef int limit_caches(Py_ssize_t limit) except -1:
+    plans.set_limit(limit)
+    known_specs.set_limit(limit)
+    return templates.set_limit(limit)
+
+
+cdef int release_specs() except -1:
+    global kept_specs
+    kept_specs = []
+    return 0

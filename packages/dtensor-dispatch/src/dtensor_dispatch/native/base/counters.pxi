@@ -1,0 +1,95 @@
+# The counts behind stats(): one Counters for each op and each boundary function.
+#
+# A call counts once, as the dearest thing that happened during it: a composite op with a part that
+# falls back is one fallback, and a redistribution whose steps torch had to plan is one miss.
+
+cdef str OBSERVED = "a dispatch mode, tracer or torch.func transform is active"
+cdef str SUBCLASS = "an argument is another tensor subclass"
+cdef str ODD_LOCAL = "a local tensor is a subclass, fake, or not dense"
+cdef str UNKEYABLE = "an argument is symbolic, or of a type that plans cannot be keyed on"
+cdef str EXPLICIT_ONLY = "an ExplicitRedistributionContext is active"
+
+
+@cython.final
+cdef class Counters:
+    cdef readonly str name
+    cdef readonly int64_t hits, resized, misses
+    cdef readonly dict fallbacks  # reason: count
+    cdef readonly dict redistributions, redistributed_bytes  # by source and target placements
+
+    cdef void reset(self):
+        self.hits = self.resized = self.misses = 0
+        self.fallbacks, self.redistributions, self.redistributed_bytes = {}, {}, {}
+
+    cdef inline int count(self, Served served, str reason=None) except -1:
+        cdef shim.CurrentCall* call = shim.current_call()
+        if call.served != UNCOUNTED:
+            return self.count_again(call, served, reason)
+        if call.depth:
+            call.served, call.counters = served, <PyObject*>self
+        return self.add(served, reason, 1)
+
+    cdef int count_again(self, shim.CurrentCall* call, Served served, str reason) except -1:
+        cdef Counters first = <Counters>call.counters
+        if call.served == WITH_MODE:
+            if first is not self:  # the mode's own work, rather than the call coming back
+                return 0
+        elif min(served, FALLBACK) <= call.served:
+            return 0
+        first.add(call.served, OBSERVED, -1)
+        # A fallback is listed under the part that caused it.
+        call.served, call.counters = served, <PyObject*>self if served >= FALLBACK else call.counters
+        return (<Counters>call.counters).add(served, reason, 1)
+
+    cdef inline int add(self, Served served, str reason, int change) except -1:
+        # A count that is taken back may have been reset meanwhile, so none goes below zero.
+        if served == MISS:
+            self.misses = max(self.misses + change, 0)
+        elif served < MISS:
+            self.hits = max(self.hits + change, 0)
+            if served == RESIZED:
+                self.resized = max(self.resized + change, 0)
+        elif self.fallbacks.get(reason, 0) + change > 0:
+            self.fallbacks[reason] = self.fallbacks.get(reason, 0) + change
+        else:
+            self.fallbacks.pop(reason, None)
+        return 0
+
+    cdef int fall_back(self, str reason) except -1:
+        return self.count(FALLBACK, reason)
+
+    cdef int count_redistribution(self, tuple label, int64_t size) except -1:
+        self.redistributions[label] = self.redistributions.get(label, 0) + 1
+        self.redistributed_bytes[label] = self.redistributed_bytes.get(label, 0) + size
+        return 0
+
+
+cdef dict counters_by_name = {}
+
+
+cdef Counters counters_for(str name):
+    cdef Counters counters = Counters.__new__(Counters)
+    counters.name = name
+    counters.reset()
+    return counters_by_name.setdefault(name, counters)
+
+
+cdef object count_fallback(Counters counters, str reason):
+    """For the boundary, which is also called while we are off. Returns None, its word for a fallback."""
+    if shim.switched_on:
+        counters.fall_back(reason)
+    return None
+
+
+def counted_as_fallback(str name, str reason, function):
+    """`function`, a method of one of torch's own autograd nodes, counted under `name`."""
+    counters = counters_for(name)
+
+    def counted(*arguments):
+        cdef shim.OneCall one_call
+        one_call.enter()
+        if shim.current_call().depth == 1:  # inside a call of ours, that call says what became of it
+            count_fallback(counters, reason)
+        return function(*arguments)
+
+    return counted

@@ -1,0 +1,52 @@
+# What the boundary's autograd nodes run. `forward` is the plan that recorded the node.
+
+cdef tuple backward_counters = tuple([counters_for(f"{name} backward") for name in DIRECTIONS])
+
+
+cdef object backward(forward, mesh, grad):
+    cdef shim.OneCall one_call
+    one_call.enter()
+    result = try_backward(<BoundaryPlan>forward, mesh, grad) if shim.switched_on else None
+    return call_python(stock_context(forward, mesh).run_backward, (grad,)) if result is None else result
+
+
+cdef object stock_context(forward, mesh):
+    return call_python((<BoundaryPlan>forward).record.backward.stock_context, (mesh,))
+
+
+cdef object try_backward(BoundaryPlan forward, mesh, grad):
+    cdef Counters counters = <Counters>backward_counters[<int>forward.direction]
+    cdef Key key
+    cdef Ref spec, grad_mesh
+    write_pair(key, BACKWARD_KEY, forward.serial)
+    if grad_mode():
+        return count_fallback(counters, "the backward is itself being recorded")
+    if any_patched(<tuple>bypassed_backward[<int>forward.direction]):
+        return count_fallback(counters, PATCHED)
+    if forward.direction == shim.TO_LOCAL:
+        local = grad
+        reason = reason_against_input(tensor_of(<PyObject*>grad)) if write_local(key, grad) else ODD_LOCAL
+    else:
+        reason = identify_input(grad, &spec, &grad_mesh)
+        if reason is None:
+            local = local_of(grad)
+            write_pair(key, <int64_t>spec.get(), <int64_t>tensor_of(<PyObject*>local).scalar_type())
+    if reason is not None:
+        return count_fallback(counters, reason)
+
+    cdef BoundaryPlan plan = cached_boundary_plan(key, mesh)
+    if plan is None or verifying:
+        grad_spec = <object>spec.get() if spec.get() else None
+        call = new_record(BackwardCall, (forward.record.backward, mesh, grad_spec, local))
+        plan = make_or_verify(key, plan, call, grad_spec, mesh, counters)
+    if plan.fallback_reason is not None:
+        return count_fallback(counters, plan.fallback_reason)
+    if forward.direction == shim.FROM_LOCAL and plan.redistribution is not None and only_explicit_redistribution():
+        return count_fallback(counters, EXPLICIT_ONLY)
+
+    counters.count(HIT)
+    if forward.direction == shim.TO_LOCAL:
+        local = view_of(local)
+    else:
+        local = plan.run(local, mesh, not forward.async_op)
+    return local if plan.output is None else plan.output.wrap(local, plan.output.fresh_spec(mesh))

@@ -1,0 +1,21 @@
+# An async tensor, torch's AsyncCollectiveTensor, wraps the result of a collective that may still be running.
+
+cdef object wrap_async(elem, const Tensor* base):
+    cdef Tensor* inner = &tensor_of(<PyObject*>elem)
+    wrapper = shim.new_wrapper(shim.async_type, inner[0], inner.sizes(), inner.strides(), base, NULL)
+    set_slot(<PyObject*>wrapper, ELEM_SLOT, elem)
+    set_slot(<PyObject*>wrapper, COMPLETED_SLOT, False)
+    return wrapper
+
+
+cdef object wait_for(wrapper):
+    cdef Stack stack
+    cdef shim.BelowAutograd below
+    elem = <object>slot(<PyObject*>wrapper, ELEM_SLOT)
+    if slot(<PyObject*>wrapper, COMPLETED_SLOT) == <PyObject*>True:
+        return elem
+    below.enter()
+    stack.push_back(IValue(tensor_of(<PyObject*>elem)))
+    shim.call_without_gil(wait_op[0], &stack)
+    set_slot(<PyObject*>wrapper, COMPLETED_SLOT, True)
+    return shim.THPVariable_Wrap(move(stack[0].toTensor()))

@@ -1,0 +1,114 @@
+"""What passes between native code and Python."""
+
+import ast
+import builtins
+import functools
+import inspect
+import sys
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor, Shard
+
+import dtensor_dispatch
+from dtensor_dispatch._build import sources
+from dtensor_dispatch._runtime.switch import state
+from support.dtensors import GRID, counts, put
+
+STUB = {
+    node.name: node for node in ast.parse((sources.NATIVE / "_native.pyi").read_text()).body if hasattr(node, "name")
+}
+
+
+@pytest.fixture(autouse=True)
+def empty_cache():
+    dtensor_dispatch.clear_cache()
+
+
+def parameters(function):
+    return [parameter.arg for parameter in function.args.args]
+
+
+def test_the_stub_has_the_modules_functions():
+    module = state.installed.loop.boundary["from_local"].__globals__
+    functions = {name: node for name, node in STUB.items() if isinstance(node, ast.FunctionDef)}
+    assert functions and STUB.keys() <= module.keys()
+    for name, node in functions.items():
+        assert list(inspect.signature(module[name]).parameters) == parameters(node)
+
+
+@pytest.mark.parametrize("name", [name for name, node in STUB.items() if isinstance(node, ast.ClassDef)])
+def test_the_stub_has_every_member_of_a_class_and_no_other(name):
+    loop = state.installed.loop
+    instance = {"Loop": loop, "Counters": loop.all_counters()[0]}[name]
+    methods = {node.name: node for node in STUB[name].body if isinstance(node, ast.FunctionDef)}
+    attributes = {node.target.id: node.annotation for node in STUB[name].body if isinstance(node, ast.AnnAssign)}
+    if constructor := methods.pop("__init__", None):
+        with pytest.raises(TypeError, match=f"exactly {len(parameters(constructor)) - 1} positional"):
+            type(instance)()
+
+    assert type(instance).__name__ == name
+    assert {*methods, *attributes} == {member for member in dir(instance) if not member.startswith("__")}
+    for method, node in methods.items():
+        assert list(inspect.signature(getattr(type(instance), method)).parameters) == parameters(node)
+    for attribute, annotation in attributes.items():
+        assert isinstance(getattr(instance, attribute), getattr(builtins, ast.unparse(annotation).partition("[")[0]))
+
+
+def calls_from_native_code(call):
+    """The Python functions that `call`, a built-in, runs directly."""
+    here, names = sys._getframe(), []
+    sys.setprofile(
+        lambda frame, event, _: event == "call" and frame.f_back is here and names.append(frame.f_code.co_name)
+    )
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return names
+
+
+def test_a_miss_is_one_call_into_the_planner(line):
+    put(GRID.double(), line, Shard(0)).sum(1)
+    x = put(GRID, line, Shard(0))
+    x.neg()
+    counts()
+    assert calls_from_native_code(functools.partial(x.sum, 1)) == ["plan_op"] and counts() == (0, 1, 0)
+    assert calls_from_native_code(functools.partial(x.sum, 1)) == [] and counts() == (1, 0, 0)
+    wrap = functools.partial(DTensor.from_local, GRID, line, [Shard(1)])
+    assert calls_from_native_code(wrap) == ["plan_boundary"] and counts() == (0, 1, 0)
+
+
+def test_a_hit_on_a_composite_runs_no_python(line):
+    with torch.inference_mode():
+        x = put(GRID, line, Shard(0))
+        call = functools.partial(torch.chunk, x, 2, 1)
+        call()
+        assert calls_from_native_code(call) == []
+
+
+def test_the_shape_class_that_has_gone_unused_for_longest_is_dropped(line):
+    def at_a_new_size(dim, rows):
+        x = DTensor.from_local(torch.ones(rows, *[1] * dim), line, [Shard(0)])
+        counts()
+        x.neg()
+        return "hit" if counts() == (1, 0, 0) else "miss"
+
+    limit = dtensor_dispatch.stats().limit
+    dtensor_dispatch.set_cache_limit(8)
+    try:
+        at_a_new_size(0, 2), at_a_new_size(1, 2)
+        for dim in range(2, 14):
+            assert (at_a_new_size(dim, 2), at_a_new_size(0, 2 * dim)) == ("miss", "hit")
+        assert at_a_new_size(1, 4) == "miss"
+    finally:
+        dtensor_dispatch.set_cache_limit(limit)
+
+
+def test_shape_classes_whose_arguments_hash_alike_are_both_kept(line):
+    assert hash(-1) == hash(-2)
+    for rows in (6, 10):
+        x = DTensor.from_local(torch.ones(rows, 3, 5), line, [Shard(0)])
+        counts()
+        shapes = x.sum(-1).shape, x.sum(-2).shape
+    assert counts() == (2, 0, 0) and shapes == ((20, 3), (20, 5))
