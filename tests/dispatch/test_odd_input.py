@@ -78,7 +78,7 @@ def test_an_op_that_is_defined_again(line, define, schema, kernel, operands, whi
 
 def test_a_library_that_is_only_dropped():
     code = """
-        import dtensor_dispatch, gc
+        import dtensor_dispatch
         from torch.distributed.tensor.experimental import register_sharding
         dtensor_dispatch.enable(strict=True)
         for count in (3, 1, 2):
@@ -88,6 +88,7 @@ def test_a_library_that_is_only_dropped():
             register_sharding(torch.ops.mine.f.default)(lambda *xs: [([Shard(0)], [Shard(0)] * len(xs))])
             print(torch.ops.mine.f(*[x] * count).to_local().max().item())
             del library
+            assert "mine::f" not in torch._C._dispatch_get_all_op_names()
         assert not dtensor_dispatch.stats().fallbacks
     """
     assert run_code(FAKE_MESH, code).stdout.split() == ["3.0", "1.0", "2.0"]

@@ -110,6 +110,7 @@ def test_a_patch_from_before_the_first_enable_is_gone_once_undone(mesh):
         calls = count_calls(patcher, DTensor, "redistribute")
         dtensor_dispatch.enable(strict=True)
         put(GRID, mesh, Shard(0)).full_tensor()
+        assert len(calls) == 1
     dtensor_dispatch.disable()
     dtensor_dispatch.enable()
     x = put(GRID, mesh, Shard(0))
