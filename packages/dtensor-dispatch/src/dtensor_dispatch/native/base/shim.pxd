@@ -1,7 +1,7 @@
 # The headers under ../shim/, where each of these is described.
 
 from cpython.object cimport PyObject, PyTypeObject
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
@@ -44,6 +44,7 @@ cdef extern from "shim/python.h" namespace "shim" nogil:
 
     PyObject* referent(object)
     PyObject*& slot(PyObject*, Py_ssize_t)
+    uint64_t dict_version(PyObject*)
     void set_dict_class(object, PyTypeObject*) except +set_python_error
     const T* placement_of[T](object)
     object to_python(const IValue&) except +set_python_error

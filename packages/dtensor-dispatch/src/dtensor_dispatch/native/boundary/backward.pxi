@@ -21,7 +21,7 @@ cdef object try_backward(BoundaryPlan forward, mesh, grad):
     write_pair(key, BACKWARD_KEY, forward.serial)
     if grad_mode():
         return count_fallback(counters, "the backward is itself being recorded")
-    if any_patched(<tuple>bypassed_backward[<int>forward.direction]):
+    if (<Bypassed>bypassed_backward[<int>forward.direction]).any_patched():
         return count_fallback(counters, PATCHED)
     if forward.direction == shim.TO_LOCAL:
         local = grad

@@ -22,13 +22,12 @@ def from_local(
         reason = "run_check is on"
     elif type(device_mesh) is not TorchMesh:
         reason = "the mesh is implicit, or a subclass"
-    elif any_patched(<tuple>bypassed_forward[<int>shim.FROM_LOCAL]):
+    elif (<Bypassed>bypassed_forward[<int>shim.FROM_LOCAL]).any_patched():
         reason = PATCHED
-    elif not is_ordinary(<PyObject*>local_tensor):
+    elif not write_local(key, local_tensor):
         reason = ODD_LOCAL
     elif not (
-        write_local(key, local_tensor)
-        and write_placements(key, placements)
+        write_placements(key, placements)
         and write_placements(key, grad_placements)
         and write_sizes(key, shape)
         and write_sizes(key, stride)
@@ -66,16 +65,16 @@ class StaticFromLocal(staticmethod):
 
 def to_local(self, *, grad_placements=None):
     cdef shim.OneCall one_call
-    one_call.enter()
-    if not shim.switched_on or Py_TYPE(self) != shim.dtensor_type:
-        local = count_fallback(to_local_counters, SUBCLASS)
-    elif getattr(self, IS_PARAMETER, False):
-        local = unwrap_parameter(self, grad_placements)
-    elif not grad_mode() and slot(<PyObject*>self, LOCAL_SLOT):
+    cdef bint served = shim.switched_on and Py_TYPE(self) == shim.dtensor_type
+    cdef bint is_parameter = served and getattr(self, IS_PARAMETER, False)
+    if served and not is_parameter and not grad_mode() and slot(<PyObject*>self, LOCAL_SLOT):
         to_local_counters.count(HIT)
         return local_of(self)
+    one_call.enter()
+    if not served:
+        local = count_fallback(to_local_counters, SUBCLASS)
     else:
-        local = unwrap_recording(self, grad_placements)
+        local = unwrap_parameter(self, grad_placements) if is_parameter else unwrap_recording(self, grad_placements)
     return torch_names.stock_boundary["to_local"](self, grad_placements=grad_placements) if local is None else local
 
 
@@ -101,7 +100,7 @@ cdef object unwrap_recording(dtensor, grad_placements):
     cdef Ref spec, mesh
     cdef BoundaryPlan plan = None
     cdef shim.ProfilerRange profiled
-    if any_patched(<tuple>bypassed_forward[<int>shim.TO_LOCAL]):
+    if (<Bypassed>bypassed_forward[<int>shim.TO_LOCAL]).any_patched():
         return count_fallback(to_local_counters, PATCHED)
     reason = identify_input(dtensor, &spec, &mesh)
     if reason is not None:
@@ -145,7 +144,7 @@ cdef object try_redistribute(dtensor, mesh, placements, bint async_op, forward_d
     cdef shim.ProfilerRange profiled
     if not shim.switched_on:
         return None
-    if any_patched(<tuple>bypassed_forward[<int>shim.REDISTRIBUTE]):
+    if (<Bypassed>bypassed_forward[<int>shim.REDISTRIBUTE]).any_patched():
         return count_fallback(redistribute_counters, PATCHED)
     reason = identify_input(dtensor, &spec, &own_mesh)
     if reason is not None:
@@ -185,7 +184,7 @@ def full_tensor(self, *, grad_placements=None):
     one_call.enter()
     reason = None
     if shim.switched_on:
-        reason = PATCHED if any_patched(bypassed_by_full_tensor) else identify_input(self, &spec, &mesh)
+        reason = PATCHED if bypassed_by_full_tensor.any_patched() else identify_input(self, &spec, &mesh)
     if reason is not None or not shim.switched_on:
         count_fallback(full_tensor_counters, reason)
         return torch_names.stock_boundary["full_tensor"](self, grad_placements=grad_placements)

@@ -114,7 +114,7 @@ cdef class Redistribution:
 
 
 cdef str reason_against_local(PyObject* local, RedistributePlan plan):
-    if is_async(local) and any_patched(bypassed_by_async):
+    if is_async(local) and bypassed_by_async.any_patched():
         return PATCHED
     if not is_ordinary(local):
         return ODD_LOCAL

@@ -9,7 +9,7 @@ cdef int serve_async_op(PyObject** kept, const Op& op, Stack* stack) except -1:
     cdef Stack inner
     if observed():
         return async_counters.count(WITH_MODE, OBSERVED)
-    reason = PATCHED if any_patched(bypassed_by_async) else signature.reason_against_now(op, shim.async_type)
+    reason = PATCHED if bypassed_by_async.any_patched() else signature.reason_against_now(op, shim.async_type)
     if reason is not None:
         return async_counters.fall_back(reason)
     cdef IValue* arguments = stack.data() + stack.size() - count

@@ -58,7 +58,7 @@ cdef inline str reason_against(OpPlan plan):
         return UNKEYABLE
     if plan.redistributions and only_explicit_redistribution():
         return EXPLICIT_ONLY
-    if plan.redistributions and any_patched(bypassed_by_redistributing):
+    if plan.redistributions and bypassed_by_redistributing.any_patched():
         return PATCHED
     return plan.fallback_reason
 

@@ -68,6 +68,16 @@ inline PyObject*& slot(PyObject* object, Py_ssize_t offset) {
   return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset);
 }
 
+// Grows with each change to the dict. Python 3.14 has no such number, so there it grows with each call.
+inline uint64_t dict_version(PyObject* dict) {
+#if PY_VERSION_HEX < 0x030E0000
+  return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+#else
+  static uint64_t calls = 0;
+  return ++calls;
+#endif
+}
+
 // As assigning to `__class__` would, if Python allowed that for a plain dict.
 inline void set_dict_class(PyObject* dict, PyTypeObject* type) {
   auto is_bare = [](PyTypeObject* kind) {
