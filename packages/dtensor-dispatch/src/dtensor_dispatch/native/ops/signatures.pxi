@@ -11,7 +11,8 @@ cdef class Signature:
     cdef Py_hash_t op_hash
     cdef Counters counters
     cdef str fallback_reason
-    cdef dict dispatch_rules, python_kernels
+    cdef object python_kernels  # a dict, or in newer versions of torch, a subclass
+    cdef dict dispatch_rules
     cdef int64_t serial, epoch
     cdef vector[Parameter] parameters
     cdef vector[int] returned, unversioned
