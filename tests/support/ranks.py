@@ -5,6 +5,7 @@ import faulthandler
 import functools
 import importlib
 import inspect
+import math
 import multiprocessing
 import os
 import tempfile
@@ -16,6 +17,7 @@ from pathlib import Path
 import pytest
 
 TIMEOUT = 300
+GROUP_TIMEOUT = datetime.timedelta(seconds=TIMEOUT)
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor", "pytest"])
@@ -27,7 +29,8 @@ def on_ranks(*shape):
     def decorate(test):
         @functools.wraps(test)
         def launch(**arguments):
-            _run(test, arguments.pop("mesh_shape", shape), arguments)
+            mesh_shape = arguments.pop("mesh_shape", shape)
+            run(test, arguments, math.prod(mesh_shape), functools.partial(_join_on_gloo, mesh_shape))
 
         signature = inspect.signature(test)
         kept = [parameter for parameter in signature.parameters.values() if parameter.name != "mesh"]
@@ -43,10 +46,20 @@ def on_ranks(*shape):
 isolated = on_ranks()
 
 
-def _run(test, shape, arguments):
-    count = functools.reduce(int.__mul__, shape, 1)
+def _join_on_gloo(shape, rank, count, store):
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+
+    if not shape:
+        return {}
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=GROUP_TIMEOUT)
+    return {"mesh": init_device_mesh("cpu", shape, mesh_dim_names=("pp", "dp", "tp")[-len(shape) :])}
+
+
+def run(test, arguments, count, join):
+    """Run a decorated test in `count` processes. In each, `join(rank, count, store)` gives its other arguments."""
     with tempfile.TemporaryDirectory() as folder:
-        job = (test.__module__, test.__name__, arguments, shape, count, folder)
+        job = (test.__module__, test.__name__, arguments, join, count, folder)
         running = [_context.Process(target=_rank, args=(*job, rank)) for rank in range(count)]
         processes, deadline = running.copy(), time.monotonic() + TIMEOUT
         for process in processes:
@@ -63,26 +76,22 @@ def _run(test, shape, arguments):
             pytest.fail("\n".join([f"exit codes {codes} (None: still running)", *errors[:1]]), pytrace=False)
 
 
-def _rank(module, name, arguments, shape, count, folder, rank):
+def _rank(module, name, arguments, join, count, folder, rank):
     import torch
     import torch.distributed as dist
-    from torch.distributed.device_mesh import init_device_mesh
 
     faulthandler.enable()
     faulthandler.dump_traceback_later(TIMEOUT - 5)
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:
         test = importlib.import_module(module).__dict__[name].__wrapped__
-        if shape:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            store, timeout = dist.FileStore(f"{folder}/store", count), datetime.timedelta(seconds=TIMEOUT)
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timeout)
-            names = ("pp", "dp", "tp")[-len(shape) :]
-            test(mesh=init_device_mesh("cpu", shape, mesh_dim_names=names), **arguments)
-            dist.barrier()
-        else:
-            test(**arguments)
+        store = dist.FileStore(f"{folder}/store", count)
+        test(**arguments, **join(rank, count, store))
+        # No rank leaves while another may still be talking to it.
+        store.set(f"done {rank}", "")
+        store.wait([f"done {other}" for other in range(count)], GROUP_TIMEOUT)
     except BaseException:
         Path(folder, f"error{rank}").write_text(f"rank {rank}: {traceback.format_exc()}")
         os._exit(1)

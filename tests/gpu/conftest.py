@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+import dtensor_dispatch
+
+
+@pytest.fixture(scope="session")
+def device_type():
+    if not torch.cuda.is_available():
+        pytest.skip(f"needs a CUDA GPU, and torch {torch.__version__} finds none")
+    with dtensor_dispatch.enabled(strict=True):  # builds here, where no test's time limit runs
+        return "cuda"
+
+
+@pytest.fixture(params=["nccl", "gloo", "fake"])
+def backend(request):
+    """NCCL has two ranks if there are two GPUs, and otherwise one. The two gloo ranks share a GPU."""
+    return request.param
