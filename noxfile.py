@@ -16,6 +16,9 @@ nox.options.default_venv_backend = "venv"
 ROOT = Path(__file__).absolute().parent
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 DEFAULT_TORCH = "2.13"
+# A GPU needs the build of torch that suits its driver, which only its own environment has.
+ON_CUDA = "--device cuda" in " ".join(sys.argv).replace("=", " ")
+IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal")
 
 
 def find_python(version: str) -> str | None:
@@ -51,11 +54,17 @@ def install_ours(session: nox.Session) -> None:
     session.run("python", "-m", "dtensor_dispatch", "build")
 
 
+def from_checkout() -> dict[str, str]:
+    """The environment in which Python imports the packages from here, without installing them."""
+    paths = [*(str(package / "src") for package in PACKAGES), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 def run_leg(session: nox.Session, wanted_python: str, torch: str) -> None:
     if find_python(wanted_python) is None:
         session.warn(f"Python {wanted_python} was not found, so torch {torch} is tested on {sys.version.split()[0]}")
     install(session, "-r", "requirements/tests.txt", torch=torch)
-    session.run("pytest", *session.posargs)
+    session.run("pytest", *IN_PARALLEL, *session.posargs)
 
 
 @nox.session
@@ -66,7 +75,9 @@ def tests(session: nox.Session, wanted_python: str, torch: str) -> None:
 
 
 @nox.session
-@nox.parametrize("python,wanted_python,torch", legs(("2.14", "3.10"), ("2.15", "3.12")))
+@nox.parametrize(
+    "python,wanted_python,torch", legs(("2.11", "3.12"), ("2.12", "3.11"), ("2.14", "3.10"), ("2.15", "3.12"))
+)
 def more_tests(session: nox.Session, wanted_python: str, torch: str) -> None:
     """The same tests on the other supported versions of torch and Python."""
     run_leg(session, wanted_python, torch)
@@ -75,10 +86,16 @@ def more_tests(session: nox.Session, wanted_python: str, torch: str) -> None:
 @nox.session(python="3.13", venv_backend="micromamba|mamba|conda")
 def conda(session: nox.Session) -> None:
     """Test dtensor-dispatch on conda-forge's torch, whose headers lie outside the package."""
-    session.conda_install("pytorch-cpu>=2.13,<2.17", channel="conda-forge")
+    session.conda_install("pytorch-cpu>=2.11,<2.17", channel="conda-forge")
     session.install("-r", "requirements/tests.txt")
     install_ours(session)
     session.run("pytest", "tests/dispatch", *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def gpu(session: nox.Session) -> None:
+    """Test on CUDA, with the active environment's torch, pytest and Cython. Needs no network."""
+    session.run("python", "-m", "pytest", "tests/gpu", *session.posargs, env=from_checkout())
 
 
 @nox.session
@@ -161,11 +178,12 @@ def sanitize(session: nox.Session) -> None:
     )
 
 
-@nox.session
+@nox.session(venv_backend="none" if ON_CUDA else "venv")
 def bench(session: nox.Session) -> None:
-    """Measure beside plain tensors, stock torch and spmd-types, and write docs/benchmarks."""
-    install(session, "matplotlib", "spmd-types")
-    session.run("python", "benchmarks/run.py", *session.posargs)
+    """Write docs/benchmarks. With `-- --device cuda`, use the active environment's torch and transformers."""
+    if not ON_CUDA:
+        install(session, "matplotlib", "spmd-types")
+    session.run("python", "benchmarks/run.py", *session.posargs, env=from_checkout() if ON_CUDA else None)
 
 
 @nox.session

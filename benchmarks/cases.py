@@ -25,6 +25,7 @@ class Case(NamedTuple):
     stock: Work  # timed with dtensor-dispatch off
     ours: Work | None = None  # timed with it on; by default the same work
     spmd_types: Work | None = None
+    by_hand: Work | None = None  # plain tensors, with collectives written by hand
     calls: int | None = None  # time exactly this many, one by one, for work that is never the same twice
 
 

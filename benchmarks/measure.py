@@ -1,6 +1,6 @@
 """Time the cases in one process, and print a line of JSON for each.
 
-Alone, it uses torch's fake process group, so that only the host's time counts. Under
+Alone, it uses torch's fake process group, so that collectives take no time. Under
 torchrun, it times whole steps on real gloo ranks.
 """
 
@@ -10,6 +10,7 @@ import resource
 import statistics
 import sys
 import time
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
@@ -21,17 +22,22 @@ from cases import SUITES, Case, Work, sharded
 
 ROUNDS = 5
 ROUND_SECONDS = 0.05
+GPU_CALLS = 5
 
 
 def seconds(work: Work, calls: int) -> float:
     began = time.perf_counter()
     for _ in range(calls):
         work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return (time.perf_counter() - began) / calls
 
 
 def warm_time(work: Work) -> float:
     seconds(work, 2)
+    if torch.cuda.is_initialized():
+        return seconds(work, GPU_CALLS)
     # Ranks must make the same number of calls.
     calls = 2 if dist.get_backend() == "gloo" else max(1, int(ROUND_SECONDS / seconds(work, 1)))
     return seconds(work, calls)
@@ -39,7 +45,8 @@ def warm_time(work: Work) -> float:
 
 def measure(case: Case) -> dict[str, float]:
     """Median microseconds by variant. Variants take turns, so that a busy machine slows them alike."""
-    works = {"plain": case.plain, "stock": case.stock, "ours": case.ours or case.stock, "spmd-types": case.spmd_types}
+    works = {"plain": case.plain, "stock": case.stock, "ours": case.ours or case.stock}
+    works |= {"spmd-types": case.spmd_types, "by hand": case.by_hand}
     samples: dict[str, list[float]] = {variant: [] for variant, work in works.items() if work}
     for _ in range(1 if case.calls else ROUNDS):
         for variant, times in samples.items():
@@ -63,20 +70,32 @@ def memory_growth(mesh: DeviceMesh) -> float:
     return peaks[1] - peaks[0]
 
 
-def main() -> None:
-    torch.set_num_threads(1)
-    suite, on_gloo = sys.argv[1], "WORLD_SIZE" in os.environ
-    if on_gloo:
+def make_mesh(device: str, ranks: int) -> DeviceMesh:
+    if "WORLD_SIZE" in os.environ:
         dist.init_process_group("gloo")
     else:
-        dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
-    mesh = init_device_mesh("cpu", (2,))
-    if suite == "memory":
-        print(json.dumps({"MiB": memory_growth(mesh)}))
-    for case in SUITES[suite](mesh) if suite in SUITES else ():
-        row = {"suite": f"{suite} on gloo" if on_gloo else suite, "case": case.name, "microseconds": measure(case)}
+        dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    return init_device_mesh(device, (ranks,))
+
+
+def print_rows(suite: str, cases: Iterable[Case]) -> None:
+    for case in cases:
+        row = {"suite": suite, "case": case.name, "microseconds": measure(case)}
         if dist.get_rank() == 0:
             print(json.dumps(row), flush=True)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    suite = sys.argv[1]
+    if suite == "memory":
+        print(json.dumps({"MiB": memory_growth(make_mesh("cpu", 2))}))
+    elif suite == "Llama 3 8B":
+        import llama3  # the only suite that needs transformers
+
+        print_rows(suite, llama3.steps(make_mesh("cuda", llama3.RANKS)))
+    else:
+        print_rows(suite, SUITES[suite.removesuffix(" on gloo")](make_mesh("cpu", 2)))
     dist.destroy_process_group()
 
 

@@ -31,8 +31,10 @@ class SelfAttention(nn.Module):
             project(hidden).unflatten(2, (-1, HEAD_WIDTH)).transpose(1, 2)
             for project in (self.query, self.key, self.value)
         )
-        angles = torch.outer(torch.arange(query.shape[2]), 1e-4 ** torch.linspace(0, 1, HEAD_WIDTH // 2))
-        future = torch.full((len(angles), len(angles)), -torch.inf).triu(1)
+        length, device = query.shape[2], hidden.device
+        speeds = 1e-4 ** torch.linspace(0, 1, HEAD_WIDTH // 2, device=device)
+        angles = torch.outer(torch.arange(length, device=device), speeds)
+        future = torch.full((length, length), -torch.inf, device=device).triu(1)
         if isinstance(query, DTensor):
             angles, future = (DTensor.from_local(table, query.device_mesh) for table in (angles, future))
         cos, sin = angles.cos(), angles.sin()

@@ -1,4 +1,15 @@
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
 import pytest
+
+# What is not installed comes from this checkout, so that plain `pytest` works on a machine with no network.
+for package in sorted(Path(__file__).parents[1].glob("packages/*/src/*/__init__.py")):
+    if importlib.util.find_spec(package.parent.name) is None:
+        sys.path.append(str(package.parents[1]))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), sys.path[-1]]))
 
 pytest.register_assert_rewrite("support")
 

@@ -11,3 +11,13 @@ def device_type():
 @pytest.fixture(params=["gloo", "fake"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def attention_kernel():
+    return "MATH"
+
+
+@pytest.fixture
+def compile_options():
+    return {"backend": "aot_eager"}

@@ -16,3 +16,15 @@ def device_type():
 def backend(request):
     """NCCL has two ranks if there are two GPUs, and otherwise one. The two gloo ranks share a GPU."""
     return request.param
+
+
+@pytest.fixture(params=["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+def attention_kernel(request, device_type):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("attention in bfloat16 needs a GPU of compute capability 8.0 or more")
+    return request.param
+
+
+@pytest.fixture(params=["default", "reduce-overhead"])
+def compile_options(request):
+    return {"mode": request.param}

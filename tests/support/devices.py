@@ -1,10 +1,12 @@
 """Running a test on an accelerator, simulated or real, and comparing what happens there with stock."""
 
+import difflib
 import functools
 import gc
 import inspect
 import itertools
 import threading
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -47,7 +49,7 @@ def _join(device_type, backend, library, rank, count, store):
         simulated.install(library)
     else:
         torch.cuda.set_device(rank if backend == "nccl" else 0)
-    device = Device(device_type)
+    device = Device(device_type, backend)
     gc.freeze()  # `observe` collects often, and need not look at torch's own objects each time
     if backend is None:
         return {"device": device}
@@ -61,12 +63,26 @@ def _join(device_type, backend, library, rank, count, store):
     return {"device": device, "mesh": init_device_mesh(device_type, (count,), mesh_dim_names=("tp",))}
 
 
+class Observed(NamedTuple):
+    result: object
+    log: list
+    peak: int  # the most bytes held at once, beyond those held before
+
+    def assert_as(self, stock, when):
+        changes = difflib.unified_diff(*([*map(str, side.log)] for side in (stock, self)), "stock", "ours", lineterm="")
+        assert self.log == stock.log, "\n".join([f"{when}, the log differs", *changes])
+        assert self.result == stock.result, f"{when}, {first_difference(self.result, stock.result)[:2000]}"
+        assert self.peak <= stock.peak, f"{when}, memory peaks at {self.peak} bytes, and on stock at {stock.peak}"
+
+
 class Device:
     """`type` is for `device=`, and `module` is `torch.cuda` or its like."""
 
-    def __init__(self, device_type):
+    def __init__(self, device_type, backend):
         self.type, self.module = device_type, getattr(torch, device_type)
         self.is_real = device_type == "cuda"
+        self.has_peers = backend != "fake"
+        self.can_capture = self.is_real and backend != "gloo"
         self._log = []
 
     def randn(self, *shape, dtype=torch.float32):
@@ -77,6 +93,26 @@ class Device:
         """Delay the current stream, so that whatever fails to wait for it reads stale memory."""
         if self.is_real:
             torch.cuda._sleep(20_000_000)
+
+    def capture(self, step, before_capture):
+        """Warm `step` up, and return a function that replays it as a CUDA graph, or where there are none, calls it."""
+        side = self.module.Stream()
+        side.wait_stream(self.module.current_stream())
+        with self.module.stream(side):
+            for _ in range(3):
+                step()
+        self.module.current_stream().wait_stream(side)
+        before_capture()
+        if not self.can_capture:
+            return step
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+            result = step()
+
+        def replay():
+            graph.replay()
+            return result
+
+        return replay
 
     def note(self, what):
         if self.is_real:
@@ -100,7 +136,6 @@ class Device:
         ]
 
     def observe(self, run):
-        """The result of `run`, its log, and the most memory that it held at once."""
         gc.collect()
         torch.manual_seed(0)
         self.module.reset_peak_memory_stats()
@@ -113,7 +148,7 @@ class Device:
             gc.enable()
         log, peak = self.take_log(), self.module.max_memory_allocated() - before
         self.module.synchronize()
-        return describe(result), log, peak
+        return Observed(describe(result), log, peak)
 
     def assert_as_stock(self, run, may_fall_back=()):
         """`run` must give stock's result and log with no more memory, when it plans and when it replays.
@@ -122,14 +157,12 @@ class Device:
         Returns the log.
         """
         with on_stock():
-            self.observe(run)  # libraries allocate their workspaces in the first
-            *expected, stock_peak = self.observe(run)
-        for turn in ("first", "warm"):
-            dtensor_dispatch.reset_stats()
-            *got, peak = self.observe(run)
-            assert got == expected, f"in the {turn} run, {first_difference(got, expected)}"
-            assert peak <= stock_peak, f"the {turn} run peaked at {peak} bytes, and stock at {stock_peak}"
+            first, warm = self.observe(run), self.observe(run)
+        # Only the peak of stock's first run counts, since it also did the program's own lazy set-up.
+        self.observe(run).assert_as(warm._replace(peak=max(first.peak, warm.peak)), "in the first run")
+        dtensor_dispatch.reset_stats()
+        self.observe(run).assert_as(warm, "in the warm run")
         stats = dtensor_dispatch.stats()
         unexpected = [key for key in stats.fallbacks if not any(word in " ".join(key) for word in may_fall_back)]
         assert stats.hits and not stats.misses and not unexpected, stats
-        return expected[1]
+        return warm.log

@@ -1,0 +1,50 @@
+"""Fused attention, whose results' shapes and strides differ by kernel, and the device's random numbers."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch.distributed.tensor import Replicate, Shard
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import dtensor_dispatch
+from support.devices import on_device
+from support.dtensors import describe, put
+
+
+def attend(device, mesh, batch, queries, keys, **options):
+    def heads(length):  # laid out as a projection leaves them
+        return put(device.randn(batch, length, 4, 64, dtype=torch.bfloat16), mesh, Shard(2)).transpose(1, 2)
+
+    inputs = [heads(length).requires_grad_() for length in (queries, keys, keys)]
+    result = F.scaled_dot_product_attention(*inputs, **options)
+    saved = [getattr(result.grad_fn, name, None) for name in ("_saved_logsumexp", "_saved_log_sumexp")]
+    return result, describe(saved, values=False), torch.autograd.grad(result, inputs, result.detach().cos())
+
+
+@on_device
+def test_attention_across_shapes(device, mesh, attention_kernel):
+    dtensor_dispatch.enable(verify=True)
+    # Some kernels pad to 32 rows. Within one block of keys, the order of the backward's sums is fixed.
+    shapes = [(2, 8, 8), (3, 17, 17), (2, 33, 33), (1, 64, 64), (2, 2, 40), (2, 5, 9)]
+    with sdpa_kernel(getattr(SDPBackend, attention_kernel)):
+        for batch, queries, keys in shapes if device.is_real else shapes[:2]:
+            # The math kernel's causal mask is a plain tensor, which stock refuses.
+            is_causal = queries == keys and attention_kernel != "MATH"
+            device.assert_as_stock(functools.partial(attend, device, mesh, batch, queries, keys, is_causal=is_causal))
+
+
+@on_device
+def test_dropout_draws_stocks_numbers_and_leaves_stocks_state(device, mesh, attention_kernel):
+    def run():
+        results = []
+        for placement in (Shard(0), Shard(1), Replicate()):
+            x = put(device.randn(8, 12), mesh, placement).requires_grad_()
+            dropped = F.dropout(x * 2, 0.5)
+            results += [dropped, torch.autograd.grad(dropped.sum(), x), torch.rand_like(x)]
+            assert 0 < dropped.to_local().count_nonzero() < dropped.to_local().numel()
+        with sdpa_kernel(getattr(SDPBackend, attention_kernel)):
+            results.append(attend(device, mesh, 2, 16, 16, dropout_p=0.25))
+        return results, device.module.get_rng_state(), torch.get_rng_state()
+
+    device.assert_as_stock(run, may_fall_back=["random"])
