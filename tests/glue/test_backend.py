@@ -6,7 +6,7 @@ from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 
 import aot_glue
-from support.compiled import run_on, same_as_stock, warm
+from support.compiled import needs_torch, run_on, same_as_stock, warm
 
 X = torch.arange(4.0)
 
@@ -48,6 +48,7 @@ def test_an_error_names_the_backend():
     assert "broken" in message
 
 
+@needs_torch((2, 12), "the option `name`")
 def test_a_named_region_is_entered_directly():
     compiled = warm(lambda x: x + 1, X, backend="inductor", name="region")
     assert run_on("direct", lambda: compiled(X)).equal(X + 1)

@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 import aot_glue
-from support.compiled import paths, run_on, same_as_stock, warm
+from support.compiled import needs_torch, paths, run_on, same_as_stock, warm
 
 X = torch.arange(4.0)
 
@@ -224,6 +224,7 @@ def test_an_entry_of_another_backend_is_not_entered():
     assert counters["stats"]["unique_graphs"] == 2 and paths(compiled) == ["direct"]
 
 
+@needs_torch((2, 13), "the option `isolate_recompiles`")
 def test_isolated_regions_keep_their_own_graphs():
     @same_as_stock
     def results(compile, run_direct):

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import aot_glue
-from support.compiled import paths, run_on, same_as_stock, warm
+from support.compiled import needs_torch, paths, run_on, same_as_stock, warm
 from support.ranks import on_ranks
 
 X = torch.arange(4.0)
@@ -93,6 +93,7 @@ def test_all_ranks_recompile_when_one_does(mesh):
     assert counters["stats"]["unique_graphs"] == 2
 
 
+@needs_torch((2, 12), "a bytecode debugger")
 def test_the_bytecode_debugger_sees_each_call():
     @same_as_stock
     def names(compile, run_direct):
@@ -179,7 +180,7 @@ def test_calls_under_and_after_a_dispatch_mode():
         compiled = warmed(compile, run_direct)
         with Passing():
             inside = compiled(X)
-        return inside, compiled(X)  # 2.13 skips the function from then on
+        return inside, compiled(X)  # up to 2.13, torch skips the function from then on
 
     assert_close(results[0], X)
 

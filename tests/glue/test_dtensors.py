@@ -2,10 +2,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
-from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import aot_glue
-from support.compiled import frames_of, run_on, warm
+from support.compiled import TORCH, frames_of, run_lean_backward, run_on, warm
 from support.dtensors import GRID, assert_equals_plain, describe, put
 from support.ranks import on_ranks
 
@@ -56,6 +57,28 @@ def test_training_matches_torch_compile(mesh, dynamic):
         assert describe(run_on("direct", lambda: step(ours, placement))) == describe(step(theirs, placement))  # noqa: B023
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("waits", [False, True], ids=["plain", "async"])
+def test_dtensors_among_plain_tensors(line, dynamic, waits):
+    def step(compiled, run=lambda call: call()):
+        local, plain = torch.arange(30.0).view(2, 3, 5).requires_grad_(), torch.ones(7, requires_grad=True)
+        x = DTensor.from_local(AsyncCollectiveTensor(local) if waits else local, line, [Shard(0)])
+        results = compiled(plain, x, plain + 1)
+        seeds = [result.detach() for result in results]
+        return results, run(lambda: torch.autograd.grad(results, (x, plain), seeds))
+
+    ours, theirs = (
+        make(lambda a, x, b: (a * 2, x.sin(), a * b, (x * 3).sum(2)), backend="aot_eager", dynamic=dynamic)
+        for make in (aot_glue.compile, torch.compile)
+    )
+    step(ours), step(ours)
+    assert (
+        describe(run_on("direct", lambda: step(ours)))
+        == describe(step(ours, run_lean_backward))
+        == describe(step(theirs))
+    )
+
+
 def test_each_layout_has_its_graph_and_no_spec_is_rebuilt(line, cube):
     compiled = aot_glue.compile(lambda x: x * 2, backend="aot_eager")
     inputs = [put(GRID, mesh, p) for mesh, p in [(line, Replicate()), (line, Partial()), (cube["tp"], Partial())]]
@@ -64,7 +87,8 @@ def test_each_layout_has_its_graph_and_no_spec_is_rebuilt(line, cube):
     for x in inputs:
         compiled(x)
         result, frames = frames_of(lambda: compiled(x))  # noqa: B023
-        assert result.placements == x.placements and result.device_mesh is x.device_mesh
+        # On 2.11 the mesh is no input of the graph, so torch's results are on the equal mesh that it traced.
+        assert result.placements == x.placements and result.device_mesh is (x.device_mesh if TORCH > (2, 11) else line)
         assert not [file for file, name in frames if "pytree" in file or name == "__post_init__"]
     assert counters["stats"]["unique_graphs"] == 2
 

@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 import aot_glue
-from support.compiled import frames_of, paths, run_on, warm
+from support.compiled import TORCH, frames_of, paths, run_on, warm
 from support.programs import run_code
 
 X = torch.arange(4.0)
@@ -142,8 +142,11 @@ def test_a_warm_call_imports_nothing(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(builtins, "__import__", None)
         (result, _), frames = frames_of(lambda: compiled(x))
+        node = result.grad_fn
         with torch.no_grad():
-            _, backward_frames = frames_of(lambda: result.grad_fn.apply_boxed([X, None]))
+            _, backward_frames = frames_of(
+                lambda: node.apply_boxed([X, None]) if TORCH >= (2, 13) else node.apply(X, None)
+            )
     assert not [file for file, _ in frames if "eval_frame" in file or "importlib" in file]
     assert "_backward_impl" not in {name for _, name in backward_frames}
 
@@ -185,6 +188,8 @@ def test_threads():
             for _ in range(300):
                 assert compiled(x)[0][0] == 2 * index and torch.is_grad_enabled() == (index % 3 > 0)
 
+    if TORCH < (2, 13):  # torch.compile takes another thread's compilation for FX tracing, and raises
+        list(map(work, range(6)))
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(6)))
     assert set(paths(compiled)) == {"direct"}

@@ -7,11 +7,12 @@ import weakref
 
 import pytest
 import torch
+from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 import aot_glue
-from support.compiled import paths, run_on, warm
+from support.compiled import TORCH, paths, run_on, warm
 from support.dtensors import describe
 from support.programs import run_code
 
@@ -54,6 +55,11 @@ def test_mixes_of_views_mutations_and_grad_modes(seed, backend):
         exec(source, scope := {"torch": torch})
         return compiler(scope["function"], backend=backend, dynamic=seed % 5 == 4)
 
+    if seed == 29 and TORCH < (2, 12):  # torch cannot trace this one's backward
+        for compiler in (torch.compile, aot_glue.compile):
+            with pytest.raises(BackendCompilerFailed, match="does not require grad"):
+                observe(build(compiler), needs_grad, mode)
+        return
     expected, ours = observe(build(torch.compile), needs_grad, mode), build(aot_glue.compile)
     for path in (None, "direct", "direct"):
         assert observe(ours, needs_grad, mode, path) == expected

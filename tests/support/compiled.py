@@ -3,9 +3,16 @@
 import sys
 from functools import partial
 
+import pytest
 import torch
 
 import aot_glue
+
+TORCH = tuple(map(int, torch.__version__.split(".")[:2]))
+
+
+def needs_torch(version, feature):
+    return pytest.mark.skipif(version > TORCH, reason=f"torch has {feature} from {version[0]}.{version[1]}")
 
 
 def frames_of(call):
@@ -26,6 +33,14 @@ def run_on(path, call):
     names = {name for _, name in frames}
     took = "stock" if "runtime_wrapper" in names else "specialised" if "compile_wrapper" in names else "direct"
     assert took == path and (path == "stock" or any("aot-glue wrapper" in file for file, _ in frames)), (took, names)
+    return result
+
+
+def run_lean_backward(call):
+    """Assert that `call()` runs a compiled backward, and not by way of torch's."""
+    result, frames = frames_of(call)
+    assert any(file.endswith("_training.py") and name == "backward" for file, name in frames)
+    assert not {"_backward_impl", "_backward_prologue_functional"} & {name for _, name in frames}
     return result
 
 

@@ -50,7 +50,9 @@ def imports(package):
                 parent = f"root.{name}".rpartition(".")[0]
                 source = importlib.util.resolve_name("." * node.level + (node.module or ""), parent)
                 for alias in node.names:
-                    choices = f"{source}.{alias.name}", source, f"{source}.__init__"
+                    choices = [
+                        f"{base}{end}" for base in (f"{source}.{alias.name}", source) for end in ("", ".__init__")
+                    ]
                     found[name].add(next(choice[5:] for choice in choices if choice[5:] in trees))
     return found
 
@@ -99,7 +101,7 @@ def test_private_attributes_of_others_are_read_only_in_the_binding_module(packag
     found = [
         f"{name}: {ast.unparse(node)}"
         for name, tree in modules(package).items()
-        if name != "_torch"
+        if name.partition(".")[0] != "_torch"
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and re.match("_[a-zA-Z]", node.attr) and node.attr not in of_named_tuples
         if ast.unparse(node.value) != "self"

@@ -9,7 +9,7 @@ import torch
 
 from ._graph import Explanation
 
-_TESTED_TORCH = ("2.13", "2.14", "2.15", "2.16")
+_TESTED_TORCH = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """DTensors into and out of a graph.
 
-torch generates a function that unwraps the inputs and rebuilds the outputs, and the order
-of the values differs between its versions. So we keep that function's code, and give a
+A generated function unwraps the inputs and rebuilds the outputs, and the order of the
+values differs between versions. So we keep that function's code, and give a
 copy of it cheaper things to call.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from . import _torch
-from ._torch import LOCAL_TENSOR, local_tensor_of, spec_of
+from ._torch import LOCAL_TENSOR, MESH_IS_A_VALUE, local_tensor_of, placements_and_order, spec_of
 
 
 def rebound(function: Any, **replacements: Any) -> Any:
@@ -25,7 +25,7 @@ def rebound(function: Any, **replacements: Any) -> Any:
 
 def lean_forward(forward: Any) -> Any:
     """`forward` takes a list: it is a graph, or a generated function that handles subclasses around one."""
-    forward = _torch.unboxed(forward)
+    forward = _torch.generated_forward(forward)
     if isinstance(forward, types.FunctionType) and forward.__code__.co_name == "inner_fn" and not forward.__closure__:
         graph = forward.__globals__.get("compiled_fn")
         if graph is not None:
@@ -50,7 +50,7 @@ class _Builder:
 
     def __tensor_unflatten__(self, inner: dict[str, Any], context: Any, size: Any, stride: Any) -> Any:
         last = self._last
-        if last is None or last[1]["mesh"] is not inner["device_mesh"]:
+        if last is None or (MESH_IS_A_VALUE and last[1]["mesh"] is not inner["device_mesh"]):
             dtensor = _torch.DTensor.__tensor_unflatten__(inner, context, size, stride)
             self._last = spec_of(dtensor), dict(vars(spec_of(dtensor))), size, stride
             return dtensor
@@ -69,7 +69,7 @@ class _Builder:
             spec = object.__new__(type(spec))
             vars(spec).update(made)
             self._last = spec, made, size, stride
-        return _torch.new_dtensor(_torch.DTensor, inner[LOCAL_TENSOR], spec, requires_grad=context[3])
+        return _torch.new_dtensor(_torch.DTensor, inner[LOCAL_TENSOR], spec, requires_grad=context[-1])
 
 
 def lean_tangents(stock: Any) -> Any:
@@ -82,13 +82,13 @@ def lean_tangents(stock: Any) -> Any:
         elif type(grad) is _torch.DTensor and expected.original_subclass_type is _torch.DTensor:
             spec, local, expected_local = spec_of(grad), local_tensor_of(grad), expected.attrs[LOCAL_TENSOR]
             if (
-                (spec.placements, spec.shard_order) == expected.meta[::2]
+                (spec.placements, spec.shard_order) == placements_and_order(expected.meta)
                 and type(local) is torch.Tensor
                 and type(expected_local) is _torch.PlainTensorMeta
                 and _has_format(grad, expected.memory_format)
                 and _has_format(local, expected_local.memory_format)
             ):
-                return grad, [local, spec.mesh]
+                return grad, [local, spec.mesh] if MESH_IS_A_VALUE else [local]
         return stock(grad, expected, *context)
 
     return process

@@ -4,7 +4,7 @@ Both are set on torch's own class, so autograd, hooks and compiled autograd see 
 node. Whatever is unusual about a call sends it to the method that they replace.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from ._torch import (
     has_thread_object,
     is_view,
     keeps_graph,
+    mark_dynamic,
     profiler,
     set_eval_frame,
     thread_object,
@@ -28,17 +29,17 @@ _NO_LEAN_BACKWARD = "the lean backward is off, as "
 
 def lean_apply(function: Any, notes: list[str]) -> Any:
     """Make `function`, an autograd function class, lean, or note why not. Return its cheapest `apply`."""
-    held, parts = _torch.closure_of(function.forward), _torch.backward_parts(function)
-    if reason := _why_not_lean(function.metadata, held, parts):
+    parts = _torch.function_parts(function)
+    if reason := _why_not_lean(function.metadata, parts):
         notes.append(_NO_LEAN_BACKWARD + reason)
     else:
-        function.forward = staticmethod(_forward(function, held))
-        parts.node_class.apply_boxed = _backward(function, parts, notes)
+        function.forward = staticmethod(_forward(function, parts.finalize))
+        _torch.replace_backward(function, lambda stock: _backward(stock, function, parts, notes))
     return _torch.native_apply(function)
 
 
-def _why_not_lean(metadata: Any, held: dict[str, Any], parts: _torch.BackwardParts) -> str | None:
-    if "forward_epilogue" not in held:
+def _why_not_lean(metadata: Any, parts: _torch.FunctionParts) -> str | None:
+    if parts.finalize is None:
         return "torch's autograd function is not built as expected"
     if metadata.num_graphsafe_rng_states:
         return "the graph saves random states for it"
@@ -47,11 +48,9 @@ def _why_not_lean(metadata: Any, held: dict[str, Any], parts: _torch.BackwardPar
     return None
 
 
-def _forward(function: Any, held: dict[str, Any]) -> Callable[..., Any]:
-    stock, metadata = function.forward, function.metadata
+def _forward(function: Any, finalize: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    stock, save = function.forward, _saver(function.metadata)
     graph = _dtensors.lean_forward(function.compiled_fw)
-    finalize = held["forward_epilogue"].finalize
-    save = held["saved_state"].save_from_forward if metadata.dynamic_saved_tensors_idxs else _saver(metadata)
 
     def forward(ctx: Any, *args: Any) -> Any:
         if profiler[PROFILING]:
@@ -70,6 +69,7 @@ def _saver(metadata: Any) -> Callable[[Any, Any], None]:
     # From 2.14, torch knows which saved tensors are inputs, and leaves those as they are.
     is_input = getattr(metadata, "saved_tensor_is_graph_input", None) or ()
     inputs = {position for position, flag in enumerate(is_input) if flag}
+    dynamic = metadata.dynamic_saved_tensors_idxs
 
     def save(ctx: Any, results: Any) -> None:
         # A saved view would keep its base's autograd node, which may be this one, alive.
@@ -77,6 +77,9 @@ def _saver(metadata: Any) -> Callable[[Any, Any], None]:
         for position, tensor in enumerate(kept):
             if is_view(tensor) and position not in inputs:
                 kept[position] = tensor.detach()
+        if dynamic:
+            for position, dims in dynamic.items():
+                mark_dynamic(kept[position], dims)
         count = len(kept) - len(results[unchecked])
         ctx.to_save = tuple(kept[:count])
         setattr(ctx, SAVED_UNCHECKED, kept[count:])
@@ -85,8 +88,8 @@ def _saver(metadata: Any) -> Callable[[Any, Any], None]:
     return save
 
 
-def _backward(function: Any, parts: _torch.BackwardParts, notes: list[str]) -> Callable[..., Any]:
-    stock, metadata, disable_autocast = parts.node_class.apply_boxed, function.metadata, parts.settings["disable_amp"]
+def _backward(stock: _torch.Backward, function: Any, parts: _torch.FunctionParts, notes: list[str]) -> _torch.Backward:
+    metadata, disable_autocast = function.metadata, parts.settings["disable_amp"]
     process = {_torch.PROCESS_TANGENT: _dtensors.lean_tangents(parts.prologue.__globals__.get(_torch.PROCESS_TANGENT))}
     prologue = _dtensors.rebound(parts.prologue, **process, torch=_torch.TORCH_WITH_QUICK_CHECKS)
     epilogue = parts.epilogue
@@ -95,7 +98,7 @@ def _backward(function: Any, parts: _torch.BackwardParts, notes: list[str]) -> C
     unboxed = _NO_LEAN_BACKWARD + "the backend's backward does not take its arguments as a list"
     graph: Any = None
 
-    def backward(ctx: Any, grads: list[Any]) -> Any:
+    def backward(ctx: Any, grads: Sequence[Any]) -> Any:
         nonlocal graph
         if (
             graph is None
