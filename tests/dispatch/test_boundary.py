@@ -9,7 +9,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dtensor_dispatch
-from support.dtensors import GRID, agrees_with_stock, assert_as_stock, collectives, put, replayed
+from support.dtensors import GRID, RELEASE, agrees_with_stock, assert_as_stock, collectives, put, replayed
 from support.ranks import on_ranks
 
 
@@ -28,11 +28,12 @@ def test_to_local_without_grad_is_the_shard_itself(line):
     assert x.to_local().grad_fn.name() == "_ToTorchTensorBackward"
 
 
-def test_the_local_tensor_of_a_parameter_is_one(line):
+def test_the_local_tensor_of_a_parameter_is_one_from_torch_2_13(line):
     parameter = torch.nn.Parameter(put(GRID, line, Shard(0)))
     for grad in (True, False):
         with torch.set_grad_enabled(grad):
-            assert isinstance(parameter.to_local(), torch.nn.Parameter)
+            assert isinstance(parameter.to_local(), torch.nn.Parameter) is (RELEASE >= (2, 13))
+            assert_as_stock(lambda: [isinstance(local := parameter.to_local(), torch.nn.Parameter), local])
     assert not isinstance(parameter._local_tensor, torch.nn.Parameter)
 
 
@@ -55,8 +56,10 @@ def test_every_argument_keeps_its_meaning(mesh):
     for placement, wrap, move, unwrap in itertools.product([Partial(), Replicate(), Shard(0)], wraps, moves, unwraps):
         options = {"wrap": wrap, "move": move, "unwrap": unwrap}
         raised = agrees_with_stock(lambda: round_trip(mesh, placement, **options), note=(placement, options))  # noqa: B023
-        # Not every torch can make a sharded gradient partial.
-        assert not raised or (placement.is_shard() and "grad_placements" in wrap), (placement, options)
+        if "grad_placements" in wrap and RELEASE < (2, 12):  # torch 2.11 has no such argument
+            assert raised is TypeError
+        else:  # not every torch can make a sharded gradient partial
+            assert not raised or (placement.is_shard() and "grad_placements" in wrap), (placement, options)
 
     def uneven():
         local = GRID[: 2 - dist.get_rank()].t().clone().requires_grad_()
@@ -86,11 +89,36 @@ def test_double_backward_hooks_and_compiled_autograd(mesh):
             loss.backward()
         return local.grad + 0
 
-    for backward in (twice, hooked):
-        assert_as_stock(lambda: round_trip(mesh, backward=backward))  # noqa: B023
+    cut = RuntimeError if RELEASE < (2, 12) else None  # torch 2.11 records no graph in the boundary's backward
+    assert_as_stock(lambda: round_trip(mesh, backward=twice), raises=cut)
+    assert_as_stock(lambda: round_trip(mesh, backward=hooked))
     for placement in (Partial(), Shard(0), Partial()):
         expected = round_trip(mesh, placement)[-1][0]
         assert torch.equal(round_trip(mesh, placement, compiled)[-1], expected)
+
+
+def test_a_missing_gradient_of_to_local_is_treated_as_on_stock(line):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    x = put(GRID, line, Shard(0)).requires_grad_()
+    assert_as_stock(lambda: torch.autograd.grad(Stop.apply(x.to_local()).sum(), x, allow_unused=True))
+    assert not dtensor_dispatch.stats().fallbacks
+
+
+def test_a_gradient_is_passed_on_as_on_stock(line):
+    x = put(GRID, line, Shard(0)).requires_grad_()
+
+    def run(requires_grad):
+        local, whole = GRID[2:].clone(), put(GRID, line, Shard(0))
+        [first] = torch.autograd.grad(x.to_local(), x, local.requires_grad_(requires_grad))
+        [second] = torch.autograd.grad(x.redistribute(line, [Shard(0)]), x, whole.requires_grad_(requires_grad))
+        return first, first._local_tensor is local, second
+
+    assert_as_stock(lambda: run(False))
+    assert not dtensor_dispatch.stats().fallbacks
+    assert_as_stock(lambda: run(True))
 
 
 def test_compiled_autograd_traces_a_saved_tensor_that_is_still_pending(line):

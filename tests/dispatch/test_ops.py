@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dtensor_dispatch
 from dtensor_dispatch._runtime.stats import all_counters
-from support.dtensors import GRID, agrees_with_stock, assert_as_stock, layouts, on_stock, put, replayed
+from support.dtensors import GRID, RELEASE, agrees_with_stock, assert_as_stock, layouts, on_stock, put, replayed
 from support.ranks import on_ranks
 
 OPS = {
@@ -81,7 +81,8 @@ def test_written_arguments_are_returned_and_versioned(line):
 
 def test_writing_to_a_plain_scalar_is_left_to_stock(line):
     x = put(GRID, line, Replicate())
-    assert_as_stock(lambda: torch.sum(x, (0, 1), out=torch.zeros(())).item())
+    no_rule = NotImplementedError if RELEASE < (2, 12) else None  # torch 2.11 has no rule for sum with out=
+    assert_as_stock(lambda: torch.sum(x, (0, 1), out=torch.zeros(())).item(), raises=no_rule)
     assert_as_stock(lambda: torch.zeros(()).add_(x.sum()), raises=AssertionError)
     reasons = {reason for _, reason in dtensor_dispatch.stats().fallbacks}
     assert reasons == {"the op writes to a plain tensor"}

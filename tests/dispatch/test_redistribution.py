@@ -10,7 +10,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import dtensor_dispatch
-from support.dtensors import assert_as_stock, layouts, on_stock, outcome, put, replayed
+from support.dtensors import RELEASE, assert_as_stock, layouts, on_stock, outcome, put, replayed
 from support.ranks import on_ranks
 
 
@@ -32,6 +32,10 @@ def test_every_pair_of_layouts(mesh, shape):
         x = put(whole, mesh, *source)
         for target in layouts(mesh, 2, partial=False, strided=mesh.ndim == 1):
             run = there_and_back(x, target, async_op=coin.random() < 0.3)
+            # torch 2.11 takes any strided shard for an order of plain shards, and a lone one stands for none.
+            if RELEASE < (2, 12) and _StridedShard in map(type, source + target):
+                assert_as_stock(run, times=1, note=(source, target), raises=ValueError)
+                continue
             assert_as_stock(run, times=1, note=(source, target))
             with replayed():
                 run()

@@ -12,6 +12,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import dtensor_dispatch
 from dtensor_dispatch._runtime.switch import state
 
+RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
 GRID = torch.arange(16.0).view(4, 4)
 
 

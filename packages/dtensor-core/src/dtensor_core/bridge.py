@@ -41,7 +41,7 @@ def mesh_from_torch(device_mesh: DeviceMesh) -> Mesh:
         raise TypeError(f"expected a DeviceMesh, got {device_mesh!r}")
     coordinate = device_mesh.get_coordinate()
     identity = (
-        device_mesh._hash_key(),
+        _compared_fields(device_mesh),
         tuple(getattr(device_mesh, "_dim_group_names", ())),
         None if coordinate is None else tuple(coordinate),
     )
@@ -125,6 +125,12 @@ def spec_to_torch(spec: Spec, device_mesh: DeviceMesh) -> DTensorSpec:
         shard_order_to_torch(layout),
         layout.strides_encode_order,
     )
+
+
+def _compared_fields(mesh: DeviceMesh) -> tuple[Any, ...]:
+    if hasattr(mesh, "_hash_key"):  # from torch 2.12
+        return mesh._hash_key()
+    return mesh.device_type, mesh.mesh_dim_names, mesh._layout, mesh._flatten_rank_map, mesh._thread_id
 
 
 def _concrete(what: str, numbers: Any) -> Any:

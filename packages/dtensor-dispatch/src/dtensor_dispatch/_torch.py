@@ -5,8 +5,9 @@ The native module is handed this module at install.
 
 import contextlib
 import copy
+import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -48,6 +49,21 @@ __all__ = [
 Op: TypeAlias = torch._ops.OpOverload
 Patch = tuple[object, str, object]  # an owner, the name of its attribute, and a new value
 
+RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
+
+# What stock does only from some release on. A replay does the same.
+FROM_LOCAL_TAKES_GRAD_PLACEMENTS = RELEASE >= (2, 12)
+TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL = RELEASE >= (2, 12)  # before, it wraps the gradient as it comes
+REDISTRIBUTE_BACKWARD_IS_NESTED = RELEASE >= (2, 12)  # in an autograd function of its own
+REDISTRIBUTE_KNOWS_STRIDED_SHARDS = RELEASE >= (2, 12)  # before, they count as no shards, and always encode an order
+GATHER_STAYS_ASYNC_IN_A_VIEW = RELEASE >= (2, 12)  # before, one along any dimension but the first waits
+RULES_MAY_REPLACE_THE_OP = RELEASE >= (2, 12)
+GATHER_ENDS_CONTIGUOUS = RELEASE >= (2, 13)  # before, it may end as a view that leaves the padding out
+TO_LOCAL_MARKS_PARAMETERS = RELEASE >= (2, 13)
+# And what it does in one release alone.
+TO_LOCAL_FILLS_GRADIENT = RELEASE == (2, 11)  # a missing one becomes zeros
+REDISTRIBUTE_IGNORES_BACKWARD_DTYPE = RELEASE == (2, 12)
+
 dispatcher: Any = DTensor._op_dispatcher
 propagator: Any = dispatcher.sharding_propagator
 explicit_redistribution: Any = ExplicitRedistributionContext._local
@@ -77,8 +93,6 @@ CACHE_CLEARERS = (
     (torch._C, "_clear_DTensor_sharding_propagator_cache"),
     (type(propagator.propagate_op_sharding), "cache_clear"),
 )
-# torch.library calls this with the names of the ops that a library defined, once it is destroyed.
-AFTER_OPS_ARE_UNDEFINED = (torch.library, "_clear_torch_ops_cache")
 SPEC_FIELDS = ("mesh", "placements", "tensor_meta", "shard_order", "use_strided_shard_as_shard_order", "_hash")
 STATELESS_PLACEMENTS = (_math_ops._NormPartial,)
 
@@ -87,7 +101,6 @@ stock_boundary: dict[str, Any] = {}
 FromTorchTensor: Any = tensor_api._FromTorchTensor
 ToTorchTensor: Any = tensor_api._ToTorchTensor
 Redistribute: Any = redistribution.Redistribute
-NestedRedistribute: Any = redistribution.NestedRedistribute
 
 # From 2.14, the gradient of to_local keeps the DTensor's strides when they fit it.
 TO_LOCAL_KEEPS_STRIDES = "local_tensor_stride" in ToTorchTensor.forward.__code__.co_names
@@ -97,7 +110,12 @@ TO_LOCAL_KEEPS_STRIDES = "local_tensor_stride" in ToTorchTensor.forward.__code__
 FROM_LOCAL_FUNCTION = (tensor_api, "_FromTorchTensor", FromTorchTensor)
 TO_LOCAL_FUNCTION = (tensor_api, "_ToTorchTensor", ToTorchTensor)
 REDISTRIBUTE_FUNCTION = (tensor_api, "Redistribute", Redistribute)
-NESTED_REDISTRIBUTE_FUNCTION = (redistribution, "NestedRedistribute", NestedRedistribute)
+# Those that the backward of redistribute applies in turn.
+REDISTRIBUTE_BACKWARD_FUNCTIONS = (
+    [(redistribution, "NestedRedistribute", redistribution.NestedRedistribute)]
+    if REDISTRIBUTE_BACKWARD_IS_NESTED
+    else []
+)
 
 
 class StockContext:
@@ -111,9 +129,26 @@ class StockContext:
         return self._forward_cls.backward(self, grad)[0]
 
 
+def backward_dtypes(transfer: torch.dtype, result: torch.dtype) -> dict[str, torch.dtype]:
+    """As attributes of the `ctx` of `Redistribute`."""
+    if RELEASE >= (2, 13):
+        return {"bwd_op_dtype": transfer, "bwd_out_dtype": result}
+    return {"backward_dtype": transfer, "original_dtype": result}
+
+
 def unwrap_on_stock(dtensor: DTensor, grad_placements: Any) -> Any:
     """The last step of torch's `full_tensor`."""
     return getattr(*TO_LOCAL_FUNCTION[:2]).apply(dtensor, grad_placements)
+
+
+def trace_like_stock_from_local(ours: Callable[..., Any], stock: Callable[..., Any]) -> None:
+    """Dynamo 2.11 traces `from_local` with a handler, in a table that it makes once from what `DTensor` has then."""
+    if RELEASE == (2, 11):
+        from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+
+        handlers = TorchInGraphFunctionVariable._get_handlers()
+        if stock in handlers:
+            handlers[ours] = handlers[stock]
 
 
 def schema_of(op: Op) -> Any:
@@ -122,6 +157,29 @@ def schema_of(op: Op) -> Any:
 
 def all_op_names() -> list[str]:
     return list(torch._C._dispatch_get_all_op_names())
+
+
+def call_when_ops_are_undefined(callback: Callable[[Iterable[str]], None]) -> None:
+    """From now on, pass `callback` the names of the ops that a library defined, once it is destroyed."""
+    library: Any = torch.library
+    if RELEASE >= (2, 13):
+        clear = library._clear_torch_ops_cache
+
+        @functools.wraps(clear)
+        def before_clearing(names: Iterable[str]) -> Any:
+            callback(names)
+            return clear(names)
+
+        library._clear_torch_ops_cache = before_clearing
+    else:
+        destroy = library.Library._destroy
+
+        @functools.wraps(destroy)
+        def after_destroying(self: Any) -> None:
+            destroy(self)
+            callback(self._op_defs)
+
+        library.Library._destroy = after_destroying
 
 
 def has_kernel(op: Op, key: str) -> bool:
@@ -154,6 +212,13 @@ def is_random(op: Op) -> bool:
     return op in dispatcher._random_ops
 
 
+def may_change_placements_in_place(op: Op) -> bool:
+    """Before 2.13, any other op raises if it would."""
+    if RELEASE >= (2, 13):
+        return True
+    return op in dispatcher._squeeze_inplace_ops if RELEASE == (2, 12) else op is torch.ops.aten.squeeze_.dim
+
+
 def rule_module(op: Op) -> str | None:
     """The module that defines the op's sharding rule, or None if it has no rule."""
     for table in RULE_TABLES:
@@ -182,8 +247,9 @@ def private_propagator(infer: Callable[..., Any], inner: Callable[..., Any]) -> 
     stock_infer, stock_propagate = own._propagate_tensor_meta_non_cached, own.propagate_op_sharding_non_cached
     own._propagate_tensor_meta_non_cached = own._propagate_tensor_meta = lambda schema: infer(stock_infer, schema)
     own.propagate_op_sharding = lambda schema: inner(stock_propagate, schema)
-    own.decomp_strategy = copy.copy(own.decomp_strategy)
-    own.decomp_strategy.sharding_prop = own
+    if RELEASE >= (2, 12):  # before, the propagator is an argument of each call
+        own.decomp_strategy = copy.copy(own.decomp_strategy)
+        own.decomp_strategy.sharding_prop = own
     return own
 
 

@@ -7,7 +7,12 @@ from typing import Any
 from .. import _torch
 from .._torch import DTensor, op_dispatch, redistribution, tensor_api
 
-_AUTOGRAD_FUNCTIONS = (_torch.FromTorchTensor, _torch.ToTorchTensor, _torch.Redistribute, _torch.NestedRedistribute)
+_AUTOGRAD_FUNCTIONS = (
+    _torch.FromTorchTensor,
+    _torch.ToTorchTensor,
+    _torch.Redistribute,
+    *(function for _, _, function in _torch.REDISTRIBUTE_BACKWARD_FUNCTIONS),
+)
 _TORCH_FOLDER = os.path.dirname(_torch.torch.__file__) + os.sep
 _REDISTRIBUTE_LOCAL = "redistribute_local_tensor"
 
@@ -17,6 +22,8 @@ ours: list[Any] = []  # the functions that we put in place of torch's, which are
 def _whole(module: types.ModuleType, name: str, function: Any) -> list[tuple[object, str]]:
     return [(module, name), (function, "apply"), (function, "forward"), (function, "backward")]
 
+
+_ALL_OF_FROM_LOCAL = [(DTensor, "from_local"), *_whole(*_torch.FROM_LOCAL_FUNCTION)]
 
 # For each kind of replay, the owner and the name of each function.
 BYPASSED: dict[str, list[tuple[object, str]]] = {
@@ -31,13 +38,12 @@ BYPASSED: dict[str, list[tuple[object, str]]] = {
     ],
     "to_local backward": [
         (_torch.ToTorchTensor, "backward"),
-        (DTensor, "from_local"),
-        *_whole(*_torch.FROM_LOCAL_FUNCTION),
+        *(_ALL_OF_FROM_LOCAL if _torch.TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL else ()),
     ],
     "redistribute backward": [
         (_torch.Redistribute, "backward"),
         (redistribution, _REDISTRIBUTE_LOCAL),
-        *_whole(*_torch.NESTED_REDISTRIBUTE_FUNCTION),
+        *(place for nested in _torch.REDISTRIBUTE_BACKWARD_FUNCTIONS for place in _whole(*nested)),
     ],
     "an op that redistributes": [(op_dispatch, _REDISTRIBUTE_LOCAL)],
     "AsyncCollectiveTensor": [(_torch.AsyncCollectiveTensor, name) for name in ("__torch_dispatch__", "trigger_wait")],

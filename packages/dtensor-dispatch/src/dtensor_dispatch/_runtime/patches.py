@@ -20,7 +20,7 @@ _AUTOGRAD_FUNCTIONS = (
     ("from_local", _torch.FromTorchTensor),
     ("to_local", _torch.ToTorchTensor),
     ("redistribute", _torch.Redistribute),
-    ("redistribute", _torch.NestedRedistribute),
+    *(("redistribute", function) for _, _, function in _torch.REDISTRIBUTE_BACKWARD_FUNCTIONS),
 )
 _INHERITED = object()  # the owner had no attribute of its own
 
@@ -130,6 +130,7 @@ class Patches:
             torch.compiler.allow_in_graph(ours)  # type: ignore[no-untyped-call]
             if name == "from_local":  # Dynamo looks this one up by name, and from now on would find ours
                 torch.compiler.allow_in_graph(stock)  # type: ignore[no-untyped-call]
+                _torch.trace_like_stock_from_local(ours, stock)
         is_static = name == "from_local"
         setattr(_torch.DTensor, name, self._loop.StaticFromLocal(_torch.stock_boundary[name]) if is_static else ours)
 
@@ -148,15 +149,11 @@ class Patches:
         if self._follows_libraries:
             return
         self._follows_libraries = True
-        stock, remove_kernel = getattr(*_torch.AFTER_OPS_ARE_UNDEFINED), self._loop.remove_kernel
+        _torch.call_when_ops_are_undefined(self._remove_kernels)
 
-        @functools.wraps(stock)
-        def after_ops_are_undefined(names: Iterable[str]) -> Any:
-            for name in names:
-                remove_kernel(*name.partition(".")[::2])
-            return stock(names)
-
-        setattr(*_torch.AFTER_OPS_ARE_UNDEFINED, after_ops_are_undefined)
+    def _remove_kernels(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._loop.remove_kernel(*name.partition(".")[::2])
 
     def _also_clearing_ours(self, clear: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(clear)

@@ -6,7 +6,7 @@ import sysconfig
 
 from .._errors import Unavailable
 
-TESTED_TORCH = ("2.13", "2.14", "2.15", "2.16")
+TESTED_TORCH = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 USE_TESTED = f"Install torch {TESTED_TORCH[0]} to {TESTED_TORCH[-1]}."
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import _torch
-from ..._core import Layout, Opaque, Partial, Placement, Replicate, Spec, bridge
+from ..._core import Layout, Opaque, Partial, Placement, Replicate, Spec, StridedShard, bridge
 from ..._torch import StockContext
 from .. import specs
 from ..records import BoundaryBackward, BoundaryPlan, Redistribution
@@ -75,7 +75,8 @@ class RedistributeCall(NamedTuple):
             return BoundaryPlan(fallback_reason="a placement would become Partial")
         cast = None if forward_dtype in (None, dtype) else forward_dtype
         current = _cast(spec, cast)
-        backward = _RedistributeBackward(current, async_op, backward_dtype or dtype, dtype)
+        transfer_dtype = dtype if _torch.REDISTRIBUTE_IGNORES_BACKWARD_DTYPE else backward_dtype or dtype
+        backward = _RedistributeBackward(current, async_op, transfer_dtype, dtype)
         if target.placements == current.layout.placements:
             return BoundaryPlan(current, cast, keeps_spec=cast is None, async_op=async_op, backward=backward)
         output = Spec(target, current.shape, current.stride, current.dtype)
@@ -133,7 +134,10 @@ class _ToLocalBackward:
             and _alike(spec.shape, self.local_stride, spec.stride)
         )
         stride = spec.stride if keeps_strides else _torch.global_shape_and_stride(local, mesh, placements)[1]
-        return FromLocalCall(local, mesh, wanted, spec.shape, stride, None).plan()._replace(backward=None)
+        if _torch.TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL:
+            return FromLocalCall(local, mesh, wanted, spec.shape, stride, None).plan()._replace(backward=None)
+        layout = spec.layout if (wanted, stride) == (placements, spec.stride) else _layout(mesh, wanted)
+        return BoundaryPlan(Spec(layout, spec.shape, stride, spec.dtype))
 
     def stock_context(self, mesh: _torch.DeviceMesh) -> StockContext:
         return StockContext(
@@ -157,22 +161,22 @@ class _RedistributeBackward:
         current, source = _cast(grad, before), self.source.layout
         # A gradient that is not partial does not become so, which would only cost another reduction.
         placements = [
-            Replicate() if _is_partial(wanted) and not _is_partial(has) else wanted
+            Replicate() if _is_partial(wanted) and _is_reduced(has) else wanted
             for has, wanted in zip(current.layout.placements, source.placements, strict=True)
         ]
-        target = Layout(source.mesh, placements, None, source.strides_encode_order)
+        target = _rebuilt(source, placements)
         output = Spec(target, grad.shape, grad.stride, bridge.dtype_from_torch(self.input_dtype))
-        return BoundaryPlan(
-            output, before, None if target is current.layout else Redistribution(current, target), after
-        )
+        # Stock plans even for a gradient that stays as it is, and so may reject its strided shards.
+        may_reject = target.strides_encode_order and not _torch.REDISTRIBUTE_KNOWS_STRIDED_SHARDS
+        stays = target is current.layout and not may_reject
+        return BoundaryPlan(output, before, None if stays else Redistribution(current, target), after)
 
     def stock_context(self, mesh: _torch.DeviceMesh) -> StockContext:
         return StockContext(
             _torch.Redistribute,
             current_spec=specs.torch_spec(self.source, mesh),
             async_op=self.async_op,
-            bwd_op_dtype=self.transfer_dtype,
-            bwd_out_dtype=self.input_dtype,
+            **_torch.backward_dtypes(self.transfer_dtype, self.input_dtype),
         )
 
 
@@ -198,9 +202,19 @@ def _for_gradient(placements: Placements, chosen: tuple[Any, ...] | None) -> tup
 def _cast(spec: Spec, dtype: torch.dtype | None) -> Spec:
     if dtype is None:
         return spec
-    # As on stock, a cast forgets a shard order that is not the default.
-    layout = Layout(spec.layout.mesh, spec.layout.placements, None, spec.layout.strides_encode_order)
-    return Spec(layout, spec.shape, spec.stride, bridge.dtype_from_torch(dtype))
+    return Spec(_rebuilt(spec.layout, spec.layout.placements), spec.shape, spec.stride, bridge.dtype_from_torch(dtype))
+
+
+def _rebuilt(layout: Layout, placements: Sequence[Placement]) -> Layout:
+    """As on stock, this forgets a shard order that is not the default."""
+    encode_order = layout.strides_encode_order if _torch.REDISTRIBUTE_KNOWS_STRIDED_SHARDS else None
+    return Layout(layout.mesh, placements, None, encode_order)
+
+
+def _is_reduced(placement: Placement) -> bool:
+    if isinstance(placement, StridedShard):
+        return _torch.REDISTRIBUTE_KNOWS_STRIDED_SHARDS
+    return not _is_partial(placement)
 
 
 def _is_partial(placement: Placement) -> bool:

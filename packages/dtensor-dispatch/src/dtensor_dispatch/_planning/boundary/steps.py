@@ -50,6 +50,10 @@ class Steps:
                 self.divide(axis.size)
             case Replicate(), Partial(reduce_op="avg" | "min" | "max"):
                 pass
+            case (Partial() | Shard(), StridedShard()) | (StridedShard(), Shard()) if (
+                not _torch.REDISTRIBUTE_KNOWS_STRIDED_SHARDS
+            ):
+                raise Unsupported(f"this torch cannot go from {_name(source)} to {_name(target)}")
             case Replicate() | Partial() | Shard() | StridedShard(), Replicate() | Shard() | StridedShard():
                 if isinstance(source, Partial):
                     self._add(
@@ -73,14 +77,15 @@ class Steps:
             self._narrow(dim, 0, length)
         else:
             self._unshuffle(placement, axis, length, padded)
-        self._contiguous()
+        if _torch.GATHER_ENDS_CONTIGUOUS or isinstance(placement, StridedShard):
+            self._contiguous()
 
     def _all_gather(self, dim: int, axis: Axis) -> None:
         self._contiguous()
         self._add(_torch.collectives.all_gather_into_tensor.default, axis.size, axis.group, is_collective=True)
         self.shape[dim] *= axis.size
         if dim and self.shape[0] == 1 and math.prod(self.shape[1:dim]) == 1:
-            self._add(aten.view.default, tuple(self.shape), is_view=True)
+            self._add(aten.view.default, tuple(self.shape), is_view=_torch.GATHER_STAYS_ASYNC_IN_A_VIEW)
         elif dim:
             self._regroup(axis.size, 0, dim)
 

@@ -86,6 +86,8 @@ def _read(call: OpCall, schema: _torch.OpSchema, sharding: Any) -> OpPlan:
         return OpPlan(outputs)
     wanted = sharding.redistribute_schema
     local_op = None if wanted.op is schema.op else wanted.op
+    if local_op is not None and not _torch.RULES_MAY_REPLACE_THE_OP:
+        raise Unsupported("the rule names another op, which this torch does not run")
     if local_op is not None and local_op.namespace != "aten":
         raise Unsupported("the rule runs a custom op in place of this one")  # which may be freed under the plan
     rewrites = tuple(_rewrites(schema, wanted)) if sharding.use_val_from_redistribute_schema else ()
@@ -99,11 +101,13 @@ def _outputs(call: OpCall, results: Any) -> tuple[Spec | None, ...]:
     if any(spec is not None and spec.layout.mesh is not mesh for spec in outputs):
         raise Unsupported("a result lies on another mesh")
     for position, (index, output) in enumerate(zip(signature.returned, outputs, strict=False)):
-        if index < 0 or output is None:
+        if index < 0 or output is None or _torch.schema_of(signature.op).arguments[index].kwarg_only:
             continue
         before = call.arguments[index]
-        keeps_spec = output.layout.placements == before.layout.placements and not signature.reshapes_in_place
-        if keeps_spec and not _torch.schema_of(signature.op).arguments[index].kwarg_only:
+        if output.layout.placements != before.layout.placements:
+            if not _torch.may_change_placements_in_place(signature.op):
+                raise Unsupported("this torch does not let an in-place op change placements")
+        elif not signature.reshapes_in_place:
             outputs[position] = None
     return tuple(outputs)
 

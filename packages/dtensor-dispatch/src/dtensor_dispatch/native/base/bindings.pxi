@@ -11,6 +11,8 @@ cdef object explicit_redistribution, set_eval_frame
 cdef dict dispatcher_attributes, redistribution_globals
 cdef tuple redistribution_switches
 cdef const Op* wait_op
+cdef bint FROM_LOCAL_TAKES_GRAD_PLACEMENTS, TO_LOCAL_MARKS_PARAMETERS
+cdef bint TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL, REDISTRIBUTE_BACKWARD_IS_NESTED
 
 # From dtensor-core.
 cdef object Spec, CoreStridedShard, local_shape
@@ -45,6 +47,17 @@ cdef int bind_torch(names) except -1:
     explicit_redistribution, set_eval_frame = names.explicit_redistribution, names.set_eval_frame
     dispatcher_attributes, redistribution_globals = vars(names.dispatcher), vars(names.redistribution)
     redistribution_switches, wait_op = names.REDISTRIBUTION_SWITCHES, handle_of(names.wait_tensor)
+    return 0
+
+
+cdef int bind_version_differences(names) except -1:
+    global FROM_LOCAL_TAKES_GRAD_PLACEMENTS, TO_LOCAL_MARKS_PARAMETERS
+    global TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL, REDISTRIBUTE_BACKWARD_IS_NESTED
+    FROM_LOCAL_TAKES_GRAD_PLACEMENTS = names.FROM_LOCAL_TAKES_GRAD_PLACEMENTS
+    TO_LOCAL_MARKS_PARAMETERS = names.TO_LOCAL_MARKS_PARAMETERS
+    TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL = names.TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL
+    REDISTRIBUTE_BACKWARD_IS_NESTED = names.REDISTRIBUTE_BACKWARD_IS_NESTED
+    shim.to_local_fills_gradient = names.TO_LOCAL_FILLS_GRADIENT
     return 0
 
 

@@ -141,6 +141,7 @@ cdef extern from "shim/node.h" namespace "shim":
 
     object (*node_backward)(object, object, object)
     object (*node_context)(object, object)
+    bint to_local_fills_gradient
 
     void register_node_types() except +set_python_error
     void record(Direction, const Tensor&, const Tensor&, object, object) except +set_python_error

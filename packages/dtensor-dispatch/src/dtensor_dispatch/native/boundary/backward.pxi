@@ -33,6 +33,8 @@ cdef object try_backward(BoundaryPlan forward, mesh, grad):
             write_pair(key, <int64_t>spec.get(), <int64_t>tensor_of(<PyObject*>local).scalar_type())
     if reason is not None:
         return count_fallback(counters, reason)
+    if passes_requires_grad_on(forward.direction) and tensor_of(<PyObject*>grad).requires_grad():
+        return count_fallback(counters, "the gradient requires grad")
 
     cdef BoundaryPlan plan = cached_boundary_plan(key, mesh)
     if plan is None or verifying:
@@ -45,8 +47,15 @@ cdef object try_backward(BoundaryPlan forward, mesh, grad):
         return count_fallback(counters, EXPLICIT_ONLY)
 
     counters.count(HIT)
-    if forward.direction == shim.TO_LOCAL:
-        local = view_of(local)
-    else:
+    if forward.direction != shim.TO_LOCAL:
         local = plan.run(local, mesh, not forward.async_op)
+    elif TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL:
+        local = view_of(local)
     return local if plan.output is None else plan.output.wrap(local, plan.output.fresh_spec(mesh))
+
+
+cdef inline bint passes_requires_grad_on(shim.Direction direction) noexcept:
+    """Whether torch's backward makes its DTensor outside any autograd function, which would have detached it."""
+    if direction == shim.TO_LOCAL:
+        return not TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL
+    return direction == shim.REDISTRIBUTE and not REDISTRIBUTE_BACKWARD_IS_NESTED

@@ -6,20 +6,24 @@ cdef Counters from_local_counters = counters_for("from_local")
 cdef Counters to_local_counters = counters_for("to_local")
 cdef Counters redistribute_counters = counters_for("redistribute")
 cdef Counters full_tensor_counters = counters_for("full_tensor")
+cdef object UNSET = object()  # for an argument that not every torch takes
 
 
 def from_local(
-    local_tensor, device_mesh=None, placements=None, *, run_check=False, shape=None, stride=None, grad_placements=None
+    local_tensor, device_mesh=None, placements=None, *, run_check=False, shape=None, stride=None, grad_placements=UNSET
 ):
     cdef Key key
     cdef BoundaryPlan plan
     cdef shim.OneCall one_call
     cdef shim.ProfilerRange profiled
     one_call.enter()
+    wanted = None if grad_placements is UNSET else grad_placements
     key.push_back(FROM_LOCAL_KEY)
     key.push_back(<int64_t><PyObject*>device_mesh)
     if run_check is not False:
         reason = "run_check is on"
+    elif grad_placements is not UNSET and not FROM_LOCAL_TAKES_GRAD_PLACEMENTS:
+        reason = "this torch's from_local has no grad_placements"
     elif type(device_mesh) is not TorchMesh:
         reason = "the mesh is implicit, or a subclass"
     elif (<Bypassed>bypassed_forward[<int>shim.FROM_LOCAL]).any_patched():
@@ -28,7 +32,7 @@ def from_local(
         reason = ODD_LOCAL
     elif not (
         write_placements(key, placements)
-        and write_placements(key, grad_placements)
+        and write_placements(key, wanted)
         and write_sizes(key, shape)
         and write_sizes(key, stride)
     ):
@@ -38,14 +42,14 @@ def from_local(
     if reason is None and shim.switched_on:
         plan = cached_boundary_plan(key, device_mesh)
         if plan is None or verifying:
-            call = new_record(FromLocalCall, (local_tensor, device_mesh, placements, shape, stride, grad_placements))
+            call = new_record(FromLocalCall, (local_tensor, device_mesh, placements, shape, stride, wanted))
             plan = make_or_verify(key, plan, call, None, device_mesh, from_local_counters)
         reason = plan.fallback_reason
     if reason is not None or not shim.switched_on:
         count_fallback(from_local_counters, reason)
+        given = {} if grad_placements is UNSET else {"grad_placements": grad_placements}
         return torch_names.stock_boundary["from_local"](
-            local_tensor, device_mesh, placements,
-            run_check=run_check, shape=shape, stride=stride, grad_placements=grad_placements,
+            local_tensor, device_mesh, placements, run_check=run_check, shape=shape, stride=stride, **given
         )
 
     from_local_counters.count(HIT)
@@ -66,7 +70,7 @@ class StaticFromLocal(staticmethod):
 def to_local(self, *, grad_placements=None):
     cdef shim.OneCall one_call
     cdef bint served = shim.switched_on and Py_TYPE(self) == shim.dtensor_type
-    cdef bint is_parameter = served and getattr(self, IS_PARAMETER, False)
+    cdef bint is_parameter = served and TO_LOCAL_MARKS_PARAMETERS and getattr(self, IS_PARAMETER, False)
     if served and not is_parameter and not grad_mode() and slot(<PyObject*>self, LOCAL_SLOT):
         to_local_counters.count(HIT)
         return local_of(self)

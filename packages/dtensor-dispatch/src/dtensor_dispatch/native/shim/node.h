@@ -19,6 +19,9 @@ namespace autograd = torch::autograd;
 inline PyObject* (*node_backward)(PyObject* plan, PyObject* mesh, PyObject* grad) = nullptr;
 inline PyObject* (*node_context)(PyObject* plan, PyObject* mesh) = nullptr;
 
+// Whether the backward of to_local takes a missing gradient as zeros.
+inline bool to_local_fills_gradient = false;
+
 class BoundaryNode : public autograd::Node {
  public:
   BoundaryNode(autograd::edge_list&& edges, PyObject* plan, PyObject* mesh)
@@ -94,6 +97,13 @@ struct NamedNode final : BoundaryNode {
 
   std::string name() const override { return label; }
 
+  autograd::variable_list apply(autograd::variable_list&& grads) override {
+    if (direction == TO_LOCAL && to_local_fills_gradient && !grads[0].defined()) {
+      grads[0] = input_metadata(0).zeros_like();
+    }
+    return BoundaryNode::apply(std::move(grads));
+  }
+
   static void register_python_type() {
     static PyTypeObject type{PyVarObject_HEAD_INIT(nullptr, 0)};
     autograd::registerCppFunction(typeid(NamedNode), autograd::_initFunctionPyTypeObject(type, label, nullptr, nullptr));
@@ -106,10 +116,21 @@ inline void register_node_types() {
   NamedNode<REDISTRIBUTE>::register_python_type();
 }
 
+using NodePointer = decltype(autograd::Edge::function);
+
+template <typename Node>
+NodePointer make_node(autograd::edge_list&& edges, PyObject* plan, PyObject* mesh) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
+    return c10::make_intrusive<Node>(std::move(edges), plan, mesh);
+  } else {
+    // torch's deleter frees a long chain of nodes without recursion.
+    return std::shared_ptr<Node>(new Node(std::move(edges), plan, mesh), [](Node* node) { deleteNode(node); });
+  }
+}
+
 template <Direction direction>
 void record_as(const at::Tensor& input, const at::Tensor& output, PyObject* plan, PyObject* mesh) {
-  c10::intrusive_ptr<autograd::Node> node =
-      c10::make_intrusive<NamedNode<direction>>(autograd::collect_next_edges(input), plan, mesh);
+  NodePointer node = make_node<NamedNode<direction>>(autograd::collect_next_edges(input), plan, mesh);
   autograd::set_history(output, node);
 #ifdef SHIM_HAS_NODE_CREATION_HOOKS
   autograd::fire_node_creation_hooks(node);

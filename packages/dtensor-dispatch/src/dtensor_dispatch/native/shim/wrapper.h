@@ -7,8 +7,8 @@
 #include <ATen/ops/detach_ops.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/variable.h>
-#include <torch/csrc/utils/pyobject_preservation.h>
 
+#include "attach.h"
 #include "python.h"
 
 namespace shim {
@@ -141,7 +141,7 @@ inline PyObject* new_wrapper(PyTypeObject* type, const at::Tensor& inner, at::In
   PyObject* object = type->tp_alloc(type, 0);
   if (object) {
     new (&tensor_of(object)) at::Tensor(std::move(wrapper));
-    torch::utils::PyObjectPreservation::init_fresh_nonatomic(*impl, object);
+    attach(*impl, object);
   }
   return object;
 }
