@@ -202,7 +202,12 @@ def test_dtensor_and_fsdp(mesh):
         assert isinstance(model.weight.grad, DTensor)
         return x.grad.full_tensor(), model.weight.grad.full_tensor()
 
-    expected = gradients()
-    for compiler in (Spy(), torch.compile(backend="aot_eager")):
+    expected, compilers = gradients(), [Spy(), torch.compile(backend="aot_eager")]
+    if torch.__version__ < "2.12":  # Dynamo traces into FSDP2's hooks there, and fails, on stock as well
+        compiler = compilers.pop()
+        for switch in (torch._dynamo.compiled_autograd._enable, tls.enable):
+            with switch(compiler), pytest.raises(AssertionError, match=r"queue_callback.*fullgraph=True"):
+                gradients()
+    for compiler in compilers:
         with tls.enable(compiler):
             assert_close(gradients(), expected)

@@ -298,6 +298,13 @@ def test_the_flag_is_traced_and_guarded_and_a_forward_with_hooks_is_shared():
 
 
 @isolated
+def test_the_first_thread_to_trace_may_end():
+    concurrently(lambda: enabled(Spy(), lambda: backward(retain=True)))
+    enabled(Spy(), backward)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="on torch 2.11, all threads share Dynamo's config")
+@isolated
 def test_the_config_flag_is_per_thread():
     tls.install()
     counters = torch._dynamo.utils.counters["compiled_autograd"]

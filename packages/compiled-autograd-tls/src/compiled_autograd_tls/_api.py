@@ -66,7 +66,7 @@ def inherit(function: Callable[_P, _R]) -> Callable[_P, _R]:
         # With the config flag, torch.compile turns it on by itself, which disable() would forbid.
         off = _installed(contextlib.nullcontext) if configured else disable()
         block = off if now.compiler is None else enable(now.compiler, now.dynamic)
-        with block, _torch.config.patch(compiled_autograd=configured):
+        with block, _torch.thread_config(compiled_autograd=configured):
             return function(*args, **kwargs)
 
     return with_state

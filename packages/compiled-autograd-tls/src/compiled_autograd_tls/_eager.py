@@ -4,6 +4,7 @@ As a rule the engine gets the caller's arguments as they are, and a hook on each
 signal. An extra root gives it where such a hook would be unsafe to add, or might come too late.
 """
 
+import contextvars
 import os
 import threading
 from threading import get_ident
@@ -36,8 +37,12 @@ class Eager:
         context = _torch.call_context()
         call = id(context)
         if context is None or call in _running:
-            with _torch.new_call_context():
+            # On 2.11, or when the engine is called directly, a backward has no context of its own.
+            try:
+                _torch.set_call_context(contextvars.copy_context() if context is None else context.copy())
                 return self.run(*args, **kwargs)
+            finally:
+                _torch.set_call_context(context)
         if _running:
             notice_nesting()
         roots = args[0] if args else kwargs.get("tensors")

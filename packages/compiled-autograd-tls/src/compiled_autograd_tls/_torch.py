@@ -1,18 +1,23 @@
-"""Every private name of torch's that the package uses."""
+"""Every private name of torch's that the package uses, and what differs between its versions."""
 
+import _thread
 import contextlib
 import contextvars
+import ctypes
+import functools
 import itertools
+import threading
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch._dynamo
 from torch._dynamo import convert_frame, eval_frame, guards, source, symbolic_convert
+from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import Node
 
-TESTED_TORCH = ("2.13", "2.14", "2.15", "2.16")
+TESTED_TORCH = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
+_RELEASE = ".".join(torch.__version__.split(".")[:2])
 
 compiled_autograd: Any = torch._dynamo.compiled_autograd
 native: Any = torch._C._dynamo.compiled_autograd
@@ -85,23 +90,39 @@ def is_well_formed(tensors: Any, grad_tensors: Any, inputs: Any) -> bool:
     )
 
 
+# The stash holds Python objects for each thread. The engine runs every node and callback of a backward with a copy of
+# the caller's stash, on whichever thread, and then puts that thread's own back.
+may_be_stashed: Any = bindings._is_key_in_tls
+_read_stash: Any = bindings._get_obj_in_tls
+_add_reference = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+
+
+def stashed(key: str) -> Any:
+    return _read_stash(key) if may_be_stashed(key) else None
+
+
+def stash(key: str, value: object) -> None:
+    """None takes `key` out. Before 2.13 that cannot be done, and None stays in its place."""
+    if value is None and _RELEASE not in ("2.11", "2.12"):
+        bindings._remove_obj_from_tls(key)
+        return
+    if _RELEASE == "2.11":  # it releases a reference that it never took
+        _add_reference(ctypes.py_object(value))
+    bindings._stash_obj_in_tls(key, value)
+
+
 def call_context() -> Any:
-    """The `Context` that torch.autograd makes for each backward, on whichever thread runs its nodes, or None."""
-    return bindings._get_obj_in_tls("context") if bindings._is_key_in_tls("context") else None
+    """The `Context` that torch.autograd stashes for each backward from 2.12 on, or None."""
+    return _read_stash("context") if may_be_stashed("context") else None
 
 
-@contextlib.contextmanager
-def new_call_context() -> Iterator[None]:
-    """For a backward that was started on the engine itself, and so has no context of its own."""
-    inherited = call_context()
-    bindings._stash_obj_in_tls("context", contextvars.copy_context() if inherited is None else inherited.copy())
-    try:
-        yield
-    finally:
-        if inherited is None:
-            bindings._remove_obj_from_tls("context")
-        else:
-            bindings._stash_obj_in_tls("context", inherited)
+def set_call_context(context: contextvars.Context | None) -> None:
+    stash("context", context)
+
+
+def thread_config(**values: object) -> contextlib.AbstractContextManager[None]:
+    """Set Dynamo's config for this thread. On 2.11 all threads share one, which is left as it is."""
+    return contextlib.nullcontext() if _RELEASE == "2.11" else config.patch(**values)
 
 
 def stance_forces_eager() -> bool:
@@ -117,8 +138,28 @@ def prepare_for_compiling() -> None:
     if torch.cuda.is_available():
         # It sets up thread-local state when imported, which must not first happen inside a backward.
         from torch._inductor import cudagraph_trees  # noqa: F401
+    elif _RELEASE == "2.11":
+        _keep_fake_cuda_alive()
     if compiled_autograd.snapshot_verbose_logging_enabled():
         native.set_verbose_logger(compiled_autograd.verbose_log)
+
+
+@functools.cache
+def _keep_fake_cuda_alive() -> None:
+    """With no GPU, the first thread to trace makes a stand-in for CUDA. On 2.11, tracing crashes once that thread ends.
+
+    So one that never ends makes it first. `threading` does not count that thread.
+    """
+    made = threading.Event()
+
+    def make() -> None:
+        bindings._ensureCUDADeviceGuardSet()
+        made.set()
+        threading.Event().wait()
+
+    if FakeTensorMode().avoid_device_init:
+        _thread.start_new_thread(make, ())
+        made.wait()
 
 
 def forget_logging_state() -> None:
