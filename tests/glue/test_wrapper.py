@@ -7,7 +7,6 @@ import weakref
 
 import pytest
 import torch
-from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
@@ -18,6 +17,11 @@ from support.programs import run_code
 
 VIEWS = ["[1]", "[:, 1:3]", "[..., ::2]", ".t()", ".view(-1)", ".unsqueeze(1)", ".permute(1, 0)", ".transpose(0, 1)"]
 VIEWS += [".diagonal()", ".detach()", "[:1].expand(3, 4)", "[:1].squeeze()", ".chunk(2)[1]", ".view(2, 8)[1]", ""]
+# By version and seed, the errors of torch.compile itself.
+STOCK_FAULTS = {
+    ((2, 11), 29): "does not require grad",  # it cannot trace the backward
+    ((2, 12), 36): "refers to a single memory location",  # it copies a gradient into the strides of an expanded output
+}
 
 
 def generated_source(rng):
@@ -55,10 +59,11 @@ def test_mixes_of_views_mutations_and_grad_modes(seed, backend):
         exec(source, scope := {"torch": torch})
         return compiler(scope["function"], backend=backend, dynamic=seed % 5 == 4)
 
-    if seed == 29 and TORCH < (2, 12):  # torch cannot trace this one's backward
-        for compiler in (torch.compile, aot_glue.compile):
-            with pytest.raises(BackendCompilerFailed, match="does not require grad"):
-                observe(build(compiler), needs_grad, mode)
+    if fault := STOCK_FAULTS.get((TORCH, seed)):
+        ours = build(aot_glue.compile)
+        for compiled in (build(torch.compile), ours, ours):
+            with pytest.raises(RuntimeError, match=fault):
+                observe(compiled, needs_grad, mode)
         return
     expected, ours = observe(build(torch.compile), needs_grad, mode), build(aot_glue.compile)
     for path in (None, "direct", "direct"):

@@ -105,7 +105,7 @@ def _backward(stock: _torch.Backward, function: Any, parts: _torch.FunctionParts
             or torch.is_grad_enabled()
             or profiler[PROFILING]
             or (metadata.bw_donated_idxs != [] and keeps_graph())
-            or EXTERNAL_OBJECTS in ctx.__dict__
+            or ctx.__dict__.get(EXTERNAL_OBJECTS)  # such as streams, which torch puts back for the graph
         ):
             results = stock(ctx, grads)  # which compiles the backward, the first time
             if graph is None and _torch.takes_a_list(function.compiled_bw):
