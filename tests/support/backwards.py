@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -18,8 +19,8 @@ class Spy:
         return lambda *args: self.threads.append(threading.get_ident()) or graph(*args)
 
 
-def backward(during=None, retain=False):
-    x = torch.rand(3, requires_grad=True)
+def backward(during=None, retain=False, device="cpu"):
+    x = torch.rand(3).to(device).requires_grad_()
     middle = x.exp()
     if during:
         middle.register_hook(lambda grad: (during(), None)[1])
@@ -39,12 +40,20 @@ def await_event(event):
         raise AssertionError("the other thread did not get there")
 
 
+def await_condition(holds):
+    """For what happens inside the engine, where nothing can set an event."""
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline, "the other thread did not get there"
+        time.sleep(0.001)
+
+
 @contextlib.contextmanager
-def backward_in_progress():
-    """For the length of the block, another thread is in a hook of an eager backward."""
+def backward_in_progress(device="cpu"):
+    """For the length of the block, an eager backward of another thread's is in a hook, on `device`."""
     inside, finished = threading.Event(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(backward, lambda: inside.set() or await_event(finished))
+        other = pool.submit(backward, lambda: inside.set() or await_event(finished), device=device)
         try:
             await_event(inside)
             yield

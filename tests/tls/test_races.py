@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import sys
 import threading
 from threading import Event
 
@@ -12,8 +13,8 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compiled_autograd_tls as tls
-from compiled_autograd_tls import _window
-from support.backwards import Spy, await_event, backward, concurrently, loss_that_pauses_the_walk
+from compiled_autograd_tls import _torch, _window
+from support.backwards import Spy, await_event, backward, backward_in_progress, concurrently, loss_that_pauses_the_walk
 from support.ranks import isolated
 
 
@@ -186,8 +187,9 @@ def test_leaving_a_block_while_another_thread_is_in_backward():
     assert not spy.threads
 
 
+@pytest.mark.parametrize("beside", [contextlib.nullcontext, backward_in_progress])
 @isolated
-def test_the_hook_stays_off_until_an_eager_call_is_past_it():
+def test_the_hook_stays_off_until_an_eager_call_is_past_it(beside):
     tls.install()
     casting, opener_waits, spy, order = Event(), Event(), Spy(), []
     wait = _window._changed.wait
@@ -208,8 +210,32 @@ def test_the_hook_stays_off_until_an_eager_call_is_past_it():
             result.backward(seed)
 
     loss = loss_that_pauses_the_walk(lambda: order.append("walk"))
-    concurrently(eager, lambda: await_event(casting) or enabled(spy, loss.backward))
+    with beside():
+        concurrently(eager, lambda: await_event(casting) or enabled(spy, loss.backward))
     assert order[:2] == ["cast", "walk"] and len(spy.threads) == 1
+
+
+@isolated
+def test_the_engine_does_not_make_a_seed_look_queued_while_it_checks_its_arguments():
+    """It checks one seed many times over and then fails, so that a reference held for a moment would be seen."""
+    copies, seed, most, finished = 5000, torch.zeros(()), 0, Event()
+    roots = (get_gradient_edge(torch.zeros((), requires_grad=True)),) * copies + (torch.ones(3, requires_grad=True),)
+
+    def fail_repeatedly():
+        try:
+            for _ in range(100):
+                with pytest.raises(RuntimeError, match=f"invalid gradient at index {copies}"):
+                    _torch.run_engine(roots, (seed,) * copies + (torch.ones(2),), False, False, (), True, True)
+        finally:
+            finished.set()
+
+    def watch():
+        nonlocal most
+        while not finished.is_set():
+            most = max(most, _torch.native_references(seed))
+
+    concurrently(fail_repeatedly, watch)
+    assert most <= copies
 
 
 @isolated
@@ -301,6 +327,15 @@ def test_the_flag_is_traced_and_guarded_and_a_forward_with_hooks_is_shared():
 def test_the_first_thread_to_trace_may_end():
     concurrently(lambda: enabled(Spy(), lambda: backward(retain=True)))
     enabled(Spy(), backward)
+
+
+@isolated
+def test_the_first_thread_to_switch_on_with_a_gpu_may_end():
+    tls.install()
+    torch.cuda.is_available = lambda: True
+    with tls.enable(Spy()):
+        stashed = torch._inductor.cudagraph_trees.local.tree_manager_containers
+    assert sys.getrefcount(stashed) >= 4  # the stash's, the thread-local's, and our two
 
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="on torch 2.11, all threads share Dynamo's config")

@@ -47,7 +47,7 @@ def is_enabled() -> bool:
 
 
 def state() -> State:
-    current = getattr(compiled_autograd, "thread_state", _thread.current)
+    current = compiled_autograd.thread_state if hasattr(compiled_autograd, "thread_state") else _thread.Fields()
     compiler = None if current.tracer_factory is None else _thread.compiler_of(current.tracer_factory)
     return State(compiler is not None, compiler, current.dynamic, current.in_compiled_autograd_region, current.depth)
 

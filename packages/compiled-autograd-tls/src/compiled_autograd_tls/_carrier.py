@@ -4,7 +4,6 @@ The graph runs as the first callback of a one-node eager backward. As on stock, 
 current, and anomaly mode has none to blame for an error.
 """
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +11,11 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from . import _torch
+from ._seeds import Seeds
 from ._window import approach, approaching
 
-
-class _Handed(threading.local):
-    job: Any = None
-
-
-_handed = _Handed()
+# By the id of the seed. A device's thread may run other backwards' nodes, and their carriers, before ours.
+_jobs: dict[int, Callable[[], None]] = {}
 
 
 class Carrier:
@@ -27,7 +23,7 @@ class Carrier:
         # The node of a leaf does nothing once the leaf needs no gradient.
         self._leaf = torch.zeros((), device="cpu", requires_grad=True)
         self._leaf.register_hook(_queue_job)
-        self._root, self._seed = (get_gradient_edge(self._leaf),), (torch.zeros((), device="cpu"),)
+        self._root, self._seeds = (get_gradient_edge(self._leaf),), Seeds()
         self._leaf.requires_grad_(False)
 
     def run(
@@ -35,18 +31,17 @@ class Carrier:
     ) -> None:
         """The flags are the caller's, since hooks can ask the engine about them."""
         inputs = () if accumulate_grad else self._root
+        seed = self._seeds.take()
         try:
-            approach(id(job))
-            _handed.job = job
-            _torch.run_engine(
-                self._root, self._seed, keep_graph, create_graph, inputs, True, accumulate_grad, **options
-            )
+            approach(id(seed), seed)
+            _jobs[id(seed)] = job
+            _torch.run_engine(self._root, (seed,), keep_graph, create_graph, inputs, True, accumulate_grad, **options)
         finally:
-            approaching.pop(id(job), None)
-            _handed.job = None
+            approaching.pop(id(seed), None)
+            _jobs.pop(id(seed), None)
+            self._seeds.give_back(seed)
 
 
-def _queue_job(_: object) -> None:
-    job, _handed.job = _handed.job, None
-    approaching.pop(id(job), None)
-    _torch.queue_callback(job)
+def _queue_job(seed: torch.Tensor) -> None:
+    approaching.pop(id(seed), None)
+    _torch.queue_callback(_jobs.pop(id(seed)))

@@ -51,7 +51,8 @@ class Compiled:
         accumulate_grad: bool = False,
         **options: Any,  # such as disallow_implicit_grad_accumulation, from 2.16
     ) -> Any:
-        compiler, dynamic = _thread.compiler_of(_thread.current.tracer_factory), _thread.current.dynamic
+        state = _thread.current()
+        compiler, dynamic = _thread.compiler_of(state.tracer_factory), state.dynamic
         notice_nesting()
         task = _task.Task(tensors, inputs, accumulate_grad)
         if not dynamic and _torch.is_well_formed(tensors, grad_tensors, inputs):

@@ -25,7 +25,7 @@ class TracedGraph:
 
     def __call__(self, compiler: _thread.Compiler, arguments: tuple[Any, ...]) -> Any:
         compiled = self._compile(compiler)
-        with _thread.changed(in_compiled_autograd_region=True):
+        with _thread.Change(in_compiled_autograd_region=True):
             return self._wrapper(compiled, *arguments)
 
     def _compile(self, compiler: _thread.Compiler) -> Any:

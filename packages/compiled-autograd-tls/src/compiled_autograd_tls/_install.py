@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from . import _carrier, _compiled, _compilers, _eager, _graphs, _roots, _task, _thread, _torch, _window
+from . import _carrier, _compiled, _compilers, _eager, _graphs, _roots, _seeds, _task, _thread, _torch, _window
 from ._thread import current
 
 lock = threading.RLock()
@@ -38,7 +38,7 @@ def install() -> None:
         if _torch.compiled_autograd.depth:
             raise RuntimeError("torch's own compiled autograd is on; call install() outside its block")
         _keep_from_dynamo(_carrier, _compiled, _compilers, _eager, _graphs, _roots, _task, _thread, _torch, _window)
-        _keep_from_dynamo(sys.modules[__name__])
+        _keep_from_dynamo(_seeds, sys.modules[__name__])
         # On a new thread, which has none of the caller's modes, such as inference mode.
         with ThreadPoolExecutor(1) as pool:
             engine = pool.submit(_Engine).result()
@@ -78,25 +78,34 @@ class _Engine(_torch.Engine):  # type: ignore[misc,name-defined]
 
     @property
     def run_backward(self) -> Any:
-        return self._eager if current.tracer_factory is None else self._compiled
+        # Not through `current`, which would cost every backward a Python call.
+        state = _torch.may_be_stashed(_thread.KEY) and _torch.read_stash(_thread.KEY)
+        return self._compiled if state and state.tracer_factory is not None else self._eager
 
     def is_checkpoint_valid(self) -> bool:
         return super().is_checkpoint_valid() and _task.allows_reentrant_checkpoints()
 
 
 class _PerThreadModule(types.ModuleType):
-    thread_state = current  # for another copy of this package
+    @property
+    def thread_state(self) -> _thread.Fields:
+        """For another copy of this package."""
+        return current()
 
     @property
     def compiled_autograd_enabled(self) -> bool:
         # Dynamo traces hooks differently by this flag, with no guard, since it takes it for process-wide.
         if sys._getframe(1).f_globals.get("__name__", "").startswith("torch._dynamo.variables."):
             _torch.guard_on_flag("compiled_autograd_enabled")
-        return current.tracer_factory is not None
+        return current().tracer_factory is not None
+
+
+def _set_flag(name: str, value: object) -> None:
+    _thread.update(current(), {name: value})
 
 
 def _per_thread(name: str) -> property:
-    return property(lambda _: getattr(current, name), lambda _, value: setattr(current, name, value))
+    return property(lambda _: getattr(current(), name), lambda _, value: _set_flag(name, value))
 
 
 for _name in _FLAGS:
@@ -109,7 +118,7 @@ def _clear_cache() -> None:
 
 
 def _reset() -> None:
-    if current.in_compiled_autograd_region:
+    if current().in_compiled_autograd_region:
         raise AssertionError("compiled autograd cannot be reset from inside one of its graphs")
     _thread.swap_compiler(None, False)
     with _window.turn():

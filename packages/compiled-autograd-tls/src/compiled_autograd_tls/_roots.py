@@ -29,12 +29,12 @@ def attach(holder: torch.Tensor, node: Any) -> None:
         _torch.add_hooks_of(holder, node)
 
 
-def read(roots: tuple[Any, ...]) -> tuple[list[Node], list[dict[Any, Hook]]]:
-    """The nodes of the roots that are not leaves, and the hooks that the user has put on root tensors.
+def read(roots: tuple[Any, ...], grads: Any) -> tuple[list[Node], list[dict[Any, Hook]], bool]:
+    """The nodes of the roots that are not leaves, the user's hooks on root tensors, and whether one is on a device.
 
     Whatever is not a root is skipped, for the engine to reject.
     """
-    nodes, user_hooks = [], []
+    nodes, user_hooks, on_device = [], [], False
     with _torch.no_torch_function():
         for root in roots:
             if isinstance(root, torch.Tensor):
@@ -42,9 +42,14 @@ def read(roots: tuple[Any, ...]) -> tuple[list[Node], list[dict[Any, Hook]]]:
                     nodes.append(node)
                 if hooks := _torch.tensor_hooks(root):
                     user_hooks.append(hooks)
+                if not _torch.is_cpu(root):
+                    on_device = True
             elif isinstance(root, GradientEdge) and _torch.is_node(root.node):
                 nodes.append(root.node)
-    return nodes, user_hooks
+                for grad in grads if isinstance(grads, tuple) else ():  # a node does not tell its device
+                    if isinstance(grad, torch.Tensor) and not _torch.is_cpu(grad):
+                        on_device = True
+    return nodes, user_hooks, on_device and _torch.uses_device_threads()
 
 
 def may_hide_hooks(roots: tuple[Any, ...], nodes: list[Node]) -> bool:

@@ -2,7 +2,6 @@
 
 import _thread
 import contextlib
-import contextvars
 import ctypes
 import functools
 import itertools
@@ -35,8 +34,11 @@ graph_task_id: Any = bindings._current_graph_task_id
 current_node: Any = bindings._current_autograd_node
 will_execute_node: Any = bindings._will_engine_execute_node
 execution_order: Any = bindings._current_graph_task_execution_order
+uses_device_threads: Any = bindings._is_multithreading_enabled
+dispatch_mode_count: Any = bindings._len_torch_dispatch_stack
 no_torch_function: Any = bindings.DisableTorchFunction
 grad_fn: Any = bindings.TensorBase.grad_fn.__get__
+is_cpu: Any = bindings.TensorBase.is_cpu.__get__
 tensor_hooks: Any = bindings.TensorBase._backward_hooks.__get__
 set_tensor_hooks: Any = bindings.TensorBase._backward_hooks.__set__
 # Makes a copy of a tensor whose node passes no gradient on.
@@ -71,13 +73,20 @@ def leaf_of(node: Node) -> torch.Tensor | None:
     return node.variable if isinstance(node, bindings._functions.AccumulateGrad) else None
 
 
+def native_references(tensor: torch.Tensor) -> int:
+    """How many references C++ holds, besides that of the Python object."""
+    return tensor._use_count() - 1  # type: ignore[no-any-return,attr-defined]
+
+
+def unobserved_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """A new tensor over the same memory. No mode, transform or profiler sees it made."""
+    with no_torch_function(), bindings._DisableTorchDispatch():
+        return tensor.data
+
+
 def nodes_are_observed() -> bool:
     """Whether the nodes of a backward show: in anomaly mode, a profile, or the order of execution."""
-    return (
-        torch.is_anomaly_enabled()
-        or bindings._autograd._profiler_enabled()
-        or not bindings._is_multithreading_enabled()
-    )
+    return torch.is_anomaly_enabled() or bindings._autograd._profiler_enabled() or not uses_device_threads()
 
 
 def is_well_formed(tensors: Any, grad_tensors: Any, inputs: Any) -> bool:
@@ -92,13 +101,14 @@ def is_well_formed(tensors: Any, grad_tensors: Any, inputs: Any) -> bool:
 
 # The stash holds Python objects for each thread. The engine runs every node and callback of a backward with a copy of
 # the caller's stash, on whichever thread, and then puts that thread's own back.
+CONTEXT = "context"  # from 2.12 on, torch.autograd stashes a new `contextvars.Context` there for each backward
 may_be_stashed: Any = bindings._is_key_in_tls
-_read_stash: Any = bindings._get_obj_in_tls
+read_stash: Any = bindings._get_obj_in_tls  # raises RuntimeError, slowly, if the key is missing
 _add_reference = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 
 
 def stashed(key: str) -> Any:
-    return _read_stash(key) if may_be_stashed(key) else None
+    return read_stash(key) if may_be_stashed(key) else None
 
 
 def stash(key: str, value: object) -> None:
@@ -109,15 +119,6 @@ def stash(key: str, value: object) -> None:
     if _RELEASE == "2.11":  # it releases a reference that it never took
         _add_reference(ctypes.py_object(value))
     bindings._stash_obj_in_tls(key, value)
-
-
-def call_context() -> Any:
-    """The `Context` that torch.autograd stashes for each backward from 2.12 on, or None."""
-    return _read_stash("context") if may_be_stashed("context") else None
-
-
-def set_call_context(context: contextvars.Context | None) -> None:
-    stash("context", context)
 
 
 def thread_config(**values: object) -> contextlib.AbstractContextManager[None]:
@@ -136,12 +137,21 @@ def is_made_for_each_call(compiler: Any) -> bool:
 
 def prepare_for_compiling() -> None:
     if torch.cuda.is_available():
-        # It sets up thread-local state when imported, which must not first happen inside a backward.
-        from torch._inductor import cudagraph_trees  # noqa: F401
+        _import_cudagraph_trees()
     elif _RELEASE == "2.11":
         _keep_fake_cuda_alive()
     if compiled_autograd.snapshot_verbose_logging_enabled():
         native.set_verbose_logger(compiled_autograd.verbose_log)
+
+
+@functools.cache
+def _import_cudagraph_trees() -> None:
+    """It sets up thread-local state when imported, which must not first happen inside a backward."""
+    from torch._inductor import cudagraph_trees  # noqa: F401
+
+    if _RELEASE == "2.11":  # what it stashed would be freed twice when this thread ends
+        for key in ("tree_manager_containers", "tree_manager_locks"):
+            _add_reference(ctypes.py_object(stashed(key)))
 
 
 @functools.cache

@@ -8,10 +8,11 @@ hook is that of the thread that opened it.
 
 An eager call is in `approaching` from before it enters until its first node starts. It adds itself
 and then reads `_wanted`; an opener sets `_wanted` and then reads `approaching`. So at least one
-sees the other, and eager calls need no lock while no one wants the window.
+sees the other, and eager calls need no lock while no one wants the window. A call that has a seed
+is known to be past the hook sooner, as soon as its first node is queued.
 
-No one waits for a whole backward: only for an eager call to reach its first node, or for a
-compiled call to walk its graph. Every wait has a deadline.
+No one waits for a whole backward, or for a device's thread: only for an eager call to get past the
+hook, or for a compiled call to walk its graph. Every wait has a deadline.
 """
 
 import contextlib
@@ -21,12 +22,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import _torch
+import torch
+
+from . import _seeds, _torch
 
 _POLL = 0.0002  # eager calls do not notify, so that they stay cheap
 _COURTESY = 0.02  # how long new eager calls hold back for an opener, which could otherwise starve
 
-approaching: dict[int, None] = {}  # by call
+approaching: dict[int, torch.Tensor | None] = {}  # each call's seed, if it has one
 _changed = threading.Condition()
 _turn = threading.Lock()  # in front of torch's own mutex, which raises instead of waiting
 _turn_holder: int | None = None
@@ -44,9 +47,9 @@ def set_timeout(seconds: float) -> None:
     _timeout = float(seconds)
 
 
-def approach(call: int) -> None:
+def approach(call: int, seed: torch.Tensor | None = None) -> None:
     """Call before an eager backward. The caller takes `call` out of `approaching` again."""
-    approaching[call] = None
+    approaching[call] = seed
     if _wanted:
         del approaching[call]
         with _changed:
@@ -55,7 +58,13 @@ def approach(call: int) -> None:
             _changed.wait_for(lambda: not _wanted, _COURTESY)
             if not _changed.wait_for(lambda: not _open, _timeout):
                 raise _timed_out("a compiled backward on another thread to walk its graph")
-            approaching[call] = None
+            approaching[call] = seed
+
+
+def let_go_first(call: int, deadline: float) -> None:
+    """Wait for `call` to reach its first node, or give up without an error."""
+    while call in approaching and time.monotonic() < deadline:
+        time.sleep(_POLL)
 
 
 @contextlib.contextmanager
@@ -79,12 +88,16 @@ def open_window(hook: Callable[[], Any], dynamic: bool) -> None:
     deadline = time.monotonic() + _timeout
     with _changed:
         _wanted = True
-        while approaching:
+        while approaching and not all(map(_is_past_the_hook, approaching.copy().values())):
             if time.monotonic() > deadline:
                 raise _timed_out("an eager backward on another thread to reach its first node")
             _changed.wait(_POLL)
         _open = True
         _torch.set_engine_hook(hook, dynamic)
+
+
+def _is_past_the_hook(seed: torch.Tensor | None) -> bool:
+    return seed is not None and _seeds.is_queued(seed)
 
 
 def close_window() -> None:
