@@ -5,7 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-ALL = ("2.13", "2.14", "2.15", "2.16")
+ALL = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
+
+
+def since(version):
+    return ALL[ALL.index(version) :]
 
 
 class Fault(NamedTuple):
@@ -28,18 +32,21 @@ def _one_quantile(sample):
     return isinstance(sample.args[0], float)
 
 
+_FROM_2_13 = since("2.13")
 _STALE_SHAPE = "an in-place view leaves the old shape in stock's DTensor, if the placements stay the same"
 _CALLS_SQUEEZE = f"it calls squeeze_, and {_STALE_SHAPE}"
 
 _FAULTS = [
-    Fault("squeeze", ("in-place",), _squeezes, ALL, _STALE_SHAPE),
-    Fault("squeeze.multiple", ("in-place",), _squeezes, ALL, _STALE_SHAPE),
-    Fault("t", ("in-place",), lambda s: s.input.dim() == 2, ALL[1:], _STALE_SHAPE),
-    Fault("matmul", ("forward", "out"), lambda s: _vector_by_matrix(s.input, s.args[0]), ALL, _CALLS_SQUEEZE),
-    Fault("__rmatmul__", ("forward",), lambda s: _vector_by_matrix(s.args[0], s.input), ALL, _CALLS_SQUEEZE),
-    Fault("quantile", ("forward", "out"), _one_quantile, ALL, _CALLS_SQUEEZE),
-    Fault("nanquantile", ("forward", "backward", "out"), _one_quantile, ALL, _CALLS_SQUEEZE),
-    Fault("polar", ("backward",), lambda s: True, ALL, "stock raises, as its cache cannot hash a complex number"),
+    Fault("squeeze", ("in-place",), _squeezes, _FROM_2_13, _STALE_SHAPE),
+    Fault("squeeze.multiple", ("in-place",), _squeezes, _FROM_2_13, _STALE_SHAPE),
+    Fault("t", ("in-place",), lambda s: s.input.dim() == 2, since("2.14"), _STALE_SHAPE),
+    Fault("matmul", ("forward", "out"), lambda s: _vector_by_matrix(s.input, s.args[0]), _FROM_2_13, _CALLS_SQUEEZE),
+    Fault("__rmatmul__", ("forward",), lambda s: _vector_by_matrix(s.args[0], s.input), _FROM_2_13, _CALLS_SQUEEZE),
+    Fault("quantile", ("forward", "out"), _one_quantile, _FROM_2_13, _CALLS_SQUEEZE),
+    Fault("nanquantile", ("forward", "backward", "out"), _one_quantile, _FROM_2_13, _CALLS_SQUEEZE),
+    Fault(
+        "polar", ("backward",), lambda s: True, since("2.12"), "stock raises, as its cache cannot hash a complex number"
+    ),
 ]
 STOCK_FAULTS = {fault.op: fault for fault in _FAULTS if ".".join(torch.__version__.split(".")[:2]) in fault.versions}
 

@@ -8,7 +8,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _redistribute, _sharding_prop, _utils
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    _decompositions,
+    _redistribute,
+    _sharding_prop,
+    _utils,
+)
 
 import dtensor_dispatch
 from dtensor_dispatch._planning.boundary import calls as boundary_calls
@@ -66,8 +75,8 @@ def interrupt_in(monkeypatch, owner, name, error, on_calls=(1,)):
 
 
 PLANNERS = {
-    "op": (_sharding_prop, "_propagate_use_strided_shard_flag", lambda x: x.sum(1)),
-    "decomposition": (_sharding_prop.DecompShardingStrategy, "propagate_strategy", lambda x: x.aminmax(dim=1)),
+    "op": (_sharding_prop, "_select_min_cost_strategy", lambda x: x.sum(1)),
+    "decomposition": (_decompositions.DecompShardingStrategy, "propagate_strategy", lambda x: x.aminmax(dim=1)),
     "redistribution": (
         _redistribute,
         "_gen_transform_infos_non_cached",

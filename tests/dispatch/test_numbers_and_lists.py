@@ -6,7 +6,7 @@ import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import dtensor_dispatch
-from support.dtensors import GRID, agrees_with_stock, assert_as_stock, counts, put, replayed
+from support.dtensors import GRID, RELEASE, agrees_with_stock, assert_as_stock, counts, put, replayed
 from support.ranks import on_ranks
 
 WITH_A_NUMBER = {
@@ -60,7 +60,9 @@ def test_lists_that_redistribute_or_are_malformed(mesh):
     dtensor_dispatch.enable(strict=True)
     xs = [put(GRID * i, mesh, p) for i, p in enumerate([Shard(0), Partial(), Replicate(), Shard(1)])]
     scale = put(torch.tensor(2.0), mesh, Partial())
-    assert_as_stock(lambda: torch._foreach_maximum(xs, xs[::-1]))
+    no_rule = NotImplementedError if RELEASE < (2, 13) else None  # torch 2.11 and 2.12 have none for this op
+    assert_as_stock(lambda: torch._foreach_maximum(xs, xs[::-1]), raises=no_rule)
+    assert_as_stock(lambda: torch._foreach_mul(xs, xs[::-1]))
     assert_as_stock(lambda: torch._foreach_div(xs, scale))
     assert_as_stock(lambda: torch._foreach_add(xs, xs[1:]), raises=RuntimeError)
     assert_as_stock(lambda: torch._foreach_neg([*xs, GRID]), raises=RuntimeError)

@@ -13,10 +13,11 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import dtensor_dispatch
-from support.dtensors import GRID, assert_as_stock, describe, on_stock, put
+from support.dtensors import GRID, RELEASE, assert_as_stock, describe, on_stock, put
 from support.ranks import on_ranks
 
 
@@ -102,6 +103,8 @@ def test_what_we_save_loads_on_stock(mesh, tmp_path):
     restored = make_model(mesh["tp"], mesh["dp"]).state_dict()
     dcp.load(restored, checkpoint_id=tmp_path)
     assert b"dtensor_" not in stream.getvalue().replace(b"_dtensor_spec", b"")
+    if RELEASE < (2, 12):  # torch 2.11 leaves its own placement off the list
+        torch.serialization.add_safe_globals([_StridedShard])
     for loaded in (restored, torch.load(io.BytesIO(stream.getvalue()))):
         assert all(torch.equal(loaded[name].to_local(), state[name].to_local()) for name in state)
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dtensor_dispatch
 from dtensor_dispatch._runtime.stats import all_counters
-from support.dtensors import agrees_with_stock, assert_as_stock, on_stock, put, replayed
+from support.dtensors import RELEASE, agrees_with_stock, assert_as_stock, on_stock, put, replayed
 from support.ranks import on_ranks
 
 aten = torch.ops.aten
@@ -166,14 +166,16 @@ def test_resized_plans_have_stocks_values(mesh):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
 def test_a_transformer_block_on_a_new_length_asks_torch_only_how_to_redistribute(line, mode):
+    batch = 3 if RELEASE >= (2, 12) else 1  # torch 2.11 cannot flatten a batch with sharded heads
+
     def block(length):
-        x = DTensor.from_local(torch.randn(3, length, 16, requires_grad=torch.is_grad_enabled()), line)
+        x = DTensor.from_local(torch.randn(batch, length, 16, requires_grad=torch.is_grad_enabled()), line)
         weight = DTensor.from_local(torch.randn(24, 16), line, [Shard(0)])
-        heads = F.linear(F.layer_norm(x, (16,)), weight).view(3, length, 8, 6).transpose(1, 2)
+        heads = F.linear(F.layer_norm(x, (16,)), weight).view(batch, length, 8, 6).transpose(1, 2)
         low, high = heads.chunk(2, -1)
         heads = torch.cat([-high, low], -1)
         mixed = (heads @ heads.mT).softmax(-1) @ heads
-        result = (mixed.transpose(1, 2).reshape(3, length, -1) @ weight).full_tensor()
+        result = (mixed.transpose(1, 2).reshape(batch, length, -1) @ weight).full_tensor()
         if result.requires_grad:
             result.sum().backward()
 

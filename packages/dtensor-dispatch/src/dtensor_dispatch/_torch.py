@@ -60,15 +60,22 @@ GATHER_STAYS_ASYNC_IN_A_VIEW = RELEASE >= (2, 12)  # before, one along any dimen
 RULES_MAY_REPLACE_THE_OP = RELEASE >= (2, 12)
 GATHER_ENDS_CONTIGUOUS = RELEASE >= (2, 13)  # before, it may end as a view that leaves the padding out
 TO_LOCAL_MARKS_PARAMETERS = RELEASE >= (2, 13)
+DYNAMO_GUARDS_ON_DESCRIPTORS = RELEASE >= (2, 13)  # before, on what a lookup of a static method gives
 # And what it does in one release alone.
 TO_LOCAL_FILLS_GRADIENT = RELEASE == (2, 11)  # a missing one becomes zeros
 REDISTRIBUTE_IGNORES_BACKWARD_DTYPE = RELEASE == (2, 12)
+
+# For `doctor` to say.
+_LEAKS_SPECS = "it leaks the specs of each op that it plans, so their meshes stay alive, as they do on stock"
+LIMITS = (_LEAKS_SPECS,) if RELEASE < (2, 13) else ()
 
 dispatcher: Any = DTensor._op_dispatcher
 propagator: Any = dispatcher.sharding_propagator
 explicit_redistribution: Any = ExplicitRedistributionContext._local
 set_eval_frame: Any = torch._C._dynamo.eval_frame.set_eval_frame
 without_torch_function: Any = torch._C.DisableTorchFunction
+torch_function_is_off: Any = torch._C._is_torch_function_all_disabled  # as it is while Dynamo checks guards
+dynamo_thread_state: Any = torch._guards._TLS
 collectives: Any = torch.ops._c10d_functional
 shard_dim_alltoall: Any = torch.ops._dtensor.shard_dim_alltoall.default
 wait_tensor: Op = collectives.wait_tensor.default
@@ -84,6 +91,7 @@ ASYNC_TENSOR_SLOTS = ("elem", "completed")
 IS_PARAMETER = "_is_param"  # of a tensor that passes for an nn.Parameter
 CUSTOM_HANDLERS = "_custom_op_handlers"  # of the dispatcher
 ACTIVE_CONTEXT = "_active"  # of `explicit_redistribution`
+COMPILE_CONTEXT = "compile_context"  # of `dynamo_thread_state`
 ROOT_MESH, FLATTENED_MESHES = "_root_mesh", "_flatten_mapping"  # of a mesh
 REDISTRIBUTION_SWITCHES = ("_FORCE_MIN_COST_REDISTRIBUTION_PLAN", "_DISABLE_REDISTRIBUTE_TRANSFORM_OPTIMIZATION")
 

@@ -18,7 +18,13 @@ def doctor() -> bool:
     switched, has_torch = _check("switch", _switch), _check("torch", _torch_found)
     _check("compiler", lambda: shlex.join(toolchain.find_compiler()))
     built = has_torch and _check("cache", lambda: str(loading.load().__file__))
-    return switched and built and _check("self-check", _self_check)
+    works = switched and built and _check("self-check", _self_check)
+    if works:
+        from .. import _torch
+
+        for limit in _torch.LIMITS:
+            print(f"note  on this torch: {limit}")
+    return works
 
 
 def _check(name: str, probe: Callable[[], str]) -> bool:

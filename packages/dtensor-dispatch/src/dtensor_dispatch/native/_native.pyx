@@ -66,6 +66,7 @@ cdef class Loop:
     def __cinit__(self, torch_names, core, planner, dict bypassed, is_patch):
         bind_torch(torch_names)
         bind_version_differences(torch_names)
+        bind_dynamo(torch_names)
         bind_core(core)
         bind_planner(planner)
         watch_for_patches(bypassed, is_patch)

@@ -14,6 +14,11 @@ cdef const Op* wait_op
 cdef bint FROM_LOCAL_TAKES_GRAD_PLACEMENTS, TO_LOCAL_MARKS_PARAMETERS
 cdef bint TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL, REDISTRIBUTE_BACKWARD_IS_NESTED
 
+# From Dynamo.
+cdef bint DYNAMO_GUARDS_ON_DESCRIPTORS
+cdef str COMPILE_CONTEXT
+cdef object dynamo_thread_state, torch_function_is_off
+
 # From dtensor-core.
 cdef object Spec, CoreStridedShard, local_shape
 
@@ -58,6 +63,13 @@ cdef int bind_version_differences(names) except -1:
     TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL = names.TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL
     REDISTRIBUTE_BACKWARD_IS_NESTED = names.REDISTRIBUTE_BACKWARD_IS_NESTED
     shim.to_local_fills_gradient = names.TO_LOCAL_FILLS_GRADIENT
+    return 0
+
+
+cdef int bind_dynamo(names) except -1:
+    global DYNAMO_GUARDS_ON_DESCRIPTORS, COMPILE_CONTEXT, dynamo_thread_state, torch_function_is_off
+    DYNAMO_GUARDS_ON_DESCRIPTORS, COMPILE_CONTEXT = names.DYNAMO_GUARDS_ON_DESCRIPTORS, names.COMPILE_CONTEXT
+    dynamo_thread_state, torch_function_is_off = names.dynamo_thread_state, names.torch_function_is_off
     return 0
 
 

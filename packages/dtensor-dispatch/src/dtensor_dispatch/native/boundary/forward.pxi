@@ -64,7 +64,14 @@ class StaticFromLocal(staticmethod):
 
     def __get__(self, instance, owner=None):
         # Through an instance, Dynamo's guard does the lookup itself, and must find what was traced.
-        return from_local if instance is None else self.__func__
+        if instance is not None or (not DYNAMO_GUARDS_ON_DESCRIPTORS and dynamo_may_be_asking()):
+            return self.__func__
+        return from_local
+
+
+cdef inline bint dynamo_may_be_asking() except -1:
+    """Whether this thread may be checking guards, or making them."""
+    return torch_function_is_off() or dynamo_thread_state.__dict__.get(COMPILE_CONTEXT) is not None
 
 
 def to_local(self, *, grad_placements=None):
