@@ -14,7 +14,9 @@ from support.dtensors import describe, put
 
 def attend(device, mesh, batch, queries, keys, **options):
     def heads(length):  # laid out as a projection leaves them
-        return put(device.randn(batch, length, 4, 64, dtype=torch.bfloat16), mesh, Shard(2)).transpose(1, 2)
+        # The math kernel flattens the heads into the batch, which torch 2.11 refuses if they are sharded.
+        rows, placement = (batch, Shard(2)) if device.is_real else (mesh.size(), Shard(0))
+        return put(device.randn(rows, length, 4, 64, dtype=torch.bfloat16), mesh, placement).transpose(1, 2)
 
     inputs = [heads(length).requires_grad_() for length in (queries, keys, keys)]
     result = F.scaled_dot_product_attention(*inputs, **options)
