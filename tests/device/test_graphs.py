@@ -69,6 +69,7 @@ def assert_compiles_as_stock(device, options, make_inputs, autocast=False):
     def infer(compiled, *inputs):
         return [result.clone() for result in compiled(*inputs)]
 
+    @torch._inductor.config.patch(compile_threads=1)  # a pool of compilers takes longer to start than these graphs
     def observe_steps(compiler):
         torch._dynamo.reset()
         torch.manual_seed(0)
