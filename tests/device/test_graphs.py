@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._inductor.config
 from torch.distributed.tensor import Replicate, Shard
 
 import aot_glue
