@@ -225,3 +225,11 @@ def test_an_untested_torch_warns_once_and_is_torch_compile():
     """
     done = run_code(code, PYTHONWARNINGS="always::RuntimeWarning")
     assert done.stdout.split() == ["2.0", "stock"] * 2 and done.stderr.count("untested on torch 2.99.0") == 1
+
+
+def test_guards_that_import_from_c_such_as_a_jagged_tensors():
+    compiled = aot_glue.compile(lambda x: x.sin(), backend="aot_eager")
+    for scale in (1.0, 2.0, 3.0):
+        x = torch.nested.nested_tensor_from_jagged(torch.full((8, 4), scale), torch.tensor([0, 3, 8]))
+        assert torch.equal(compiled(x).values(), x.values().sin())
+    assert paths(compiled) == ["direct"]

@@ -4,6 +4,7 @@ A call goes directly only when all that torch's entry would do is to start a ste
 whose guards pass, and run its bytecode. Every other call is passed to torch's entry, before any side effect.
 """
 
+import builtins
 import functools
 import linecache
 import types
@@ -87,6 +88,7 @@ class Entry:
         names = {
             **{name: getattr(_torch, name) for name in _HELPERS},
             **_torch.SOURCE_NAMES,
+            "__builtins__": vars(builtins),  # a guard that imports from C looks for it in the calling frame
             "Generation": Generation,
             "FunctionType": types.FunctionType,
             "entry": self,
