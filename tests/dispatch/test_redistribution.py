@@ -10,8 +10,10 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import dtensor_dispatch
-from support.dtensors import RELEASE, assert_as_stock, layouts, on_stock, outcome, put, replayed
+from support.dtensors import RELEASE, agrees_with_stock, assert_as_stock, layouts, on_stock, outcome, put, replayed
 from support.ranks import on_ranks
+
+STRIDED = _StridedShard(0, split_factor=2)
 
 
 def there_and_back(x, target, **options):
@@ -44,7 +46,7 @@ def test_every_pair_of_layouts(mesh, shape):
 @on_ranks(2, 2)
 def test_the_strided_shards_of_fsdp_over_tensor_parallelism(mesh):
     dtensor_dispatch.enable(strict=True)
-    strided = (_StridedShard(0, split_factor=2), Shard(0))
+    strided = (STRIDED, Shard(0))
     for rows, other in itertools.product((8, 7), layouts(mesh, 2, partial=False)):
         for source, target in ((strided, other), (other, strided)):
             run = there_and_back(put(torch.randn(rows, 3), mesh, *source), target)
@@ -88,3 +90,12 @@ def test_an_accelerator_mesh_uses_one_all_to_all():
     names = [str(step.op).split(".")[1] for step in steps.steps]
     assert names == ["constant_pad_nd", "constant_pad_nd", "contiguous", "shard_dim_alltoall", "slice", "slice"]
     assert steps.shape == [8, 1]
+
+
+@pytest.mark.parametrize("target", [(Replicate(), STRIDED), (STRIDED, STRIDED)], ids=str)
+def test_a_shard_that_torchs_steps_leave_too_short_is_not_padded(square, target):
+    x = put(torch.ones(8, 4), square, Shard(0), Replicate())
+    if not agrees_with_stock(lambda: x.redistribute(square, target), values=False):
+        assert (
+            x.redistribute(square, target).to_local().shape == put(torch.ones(8, 4), square, *target).to_local().shape
+        )

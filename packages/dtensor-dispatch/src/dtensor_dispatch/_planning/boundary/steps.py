@@ -70,8 +70,7 @@ class Steps:
         self._add(aten.div.Scalar, divisor)
 
     def _gather(self, placement: Shard | StridedShard, axis: Axis, length: int) -> None:
-        dim, padded = placement.dim, padded_length(placement, length, axis.size)
-        self._pad(dim, padded)
+        dim, padded = placement.dim, self._pad_shard(placement, length, axis)
         self._all_gather(dim, axis)
         if isinstance(placement, Shard):
             self._narrow(dim, 0, length)
@@ -116,7 +115,7 @@ class Steps:
         padded = padded_length(target, whole[new], axis.size)
         if self.shape[new] != whole[new]:
             raise Unsupported("the shards do not add up to the tensor")
-        self._pad(old, padded_length(source, whole[old], axis.size))
+        self._pad_shard(source, whole[old], axis)
         self._pad(new, padded * axis.size)
         if axis.device_type == "cpu":
             # gloo has no all-to-all, so stock gathers everything and keeps its part.
@@ -144,6 +143,15 @@ class Steps:
         else:
             self._narrow(dim, *runs[0])
             self._add(aten.clone.default)
+
+    def _pad_shard(self, placement: Shard | StridedShard, length: int, axis: Axis) -> int:
+        """Make this rank's shard as long as the longest, and return that length."""
+        padded = padded_length(placement, length, axis.size)
+        # torch's planner can lose track of a length. Stock then raises, where padding would pass zeros off as data.
+        if isinstance(placement, Shard) and length % axis.size == 0 and self.shape[placement.dim] != padded:
+            raise Unsupported("the shards do not add up to the tensor")
+        self._pad(placement.dim, padded)
+        return padded
 
     def _pad(self, dim: int, length: int) -> None:
         if length < self.shape[dim]:
