@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, _api
 from torch.distributed.tensor.experimental import register_sharding
 
 import dtensor_dispatch
-from support.dtensors import GRID, RELEASE, agrees_with_stock, assert_as_stock, declined, put, replayed
+from support.dtensors import GRID, agrees_with_stock, assert_as_stock, declined, put, replayed
 from support.programs import FAKE_MESH, run_code
 
 aten = torch.ops.aten
@@ -76,7 +76,6 @@ def test_an_op_that_is_defined_again(line, define, schema, kernel, operands, whi
     dtensor_dispatch.disable()
 
 
-@pytest.mark.skipif(RELEASE < (2, 13), reason="torch 2.11 and 2.12 keep a dropped library's ops in torch.ops")
 def test_a_library_that_is_only_dropped():
     code = """
         import dtensor_dispatch

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
@@ -188,6 +189,29 @@ def call_when_ops_are_undefined(callback: Callable[[Iterable[str]], None]) -> No
             callback(self._op_defs)
 
         library.Library._destroy = after_destroying
+        _follow_dropped_libraries(callback)
+
+
+def _follow_dropped_libraries(callback: Callable[[Iterable[str]], None]) -> None:
+    """Before 2.13, a library that is only dropped leaves its ops in `torch.ops`, to be taken for their successors."""
+    library: Any = torch.library
+    finalize = library._del_library
+
+    @functools.wraps(finalize)
+    def after_dropping(all_kernels: Any, kernels: Any, all_names: Any, names: set[str], *rest: Any) -> None:
+        finalize(all_kernels, kernels, all_names, names, *rest)
+        callback(names)
+        for name in {overload.partition(".")[0] for overload in names}:
+            owner, _, packet = name.partition("::")
+            namespace = getattr(torch.ops, owner)
+            if packet in vars(namespace) and not torch._C._jit_get_schemas_for_operator(name):
+                delattr(namespace, packet)
+                namespace._dir.remove(packet)
+
+    library._del_library = after_dropping
+    for pending in list(weakref.finalize._registry.values()):  # type: ignore[attr-defined]
+        if pending.func is finalize:  # of a library that already exists
+            pending.func = after_dropping
 
 
 def has_kernel(op: Op, key: str) -> bool:
