@@ -19,7 +19,7 @@ import dtensor_dispatch
 from llama import Llama, next_token_loss, sequence_parallel
 
 WARM_UP = 3
-BATCH, LENGTH = 2, 32
+BATCH, LENGTH = 1, 64  # torch 2.11 cannot fold sharded heads into a larger batch
 
 
 def train(mesh: DeviceMesh, text: torch.Tensor, steps: int) -> tuple[list[float], float]:

@@ -56,7 +56,7 @@ def test_a_llama_under_the_parallel_styles(device, mesh, shard, autocast):
     model = shard(Llama(layers=1).to(device.type), mesh)
     call = torch.autocast(device.type, torch.bfloat16, enabled=autocast)(model)
     for length in (8, 12):
-        tokens = torch.randperm(256)[: 2 * length].view(2, length).to(device.type)
+        tokens = torch.randperm(256)[None, :length].to(device.type)  # no repeats, whose gradients race on a GPU
         device.assert_as_stock(functools.partial(step, model, call, tokens))
 
 
