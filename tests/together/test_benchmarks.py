@@ -1,0 +1,25 @@
+import sys
+
+import torch
+
+from support.programs import ROOT
+from support.ranks import on_ranks
+
+
+@on_ranks(2)
+def test_the_gpu_benchmarks_hand_written_model_does_the_same_work(mesh):
+    sys.path.append(str(ROOT / "benchmarks"))
+    import llama3
+
+    vars(llama3).update(LAYERS=2, WIDTH=32, HEAD_WIDTH=4, FEED_FORWARD=32, CONTEXT=4)
+    sharded, by_hand = (llama3.filled(make(mesh), "cpu").float() for make in (llama3.with_dtensor, llama3.by_hand))
+    with torch.no_grad():
+        for source, target in zip(*([*m.parameters(), *m.buffers()] for m in (sharded, by_hand)), strict=True):
+            target.copy_(getattr(source, "_local_tensor", source).normal_())
+    x, results = torch.randn(1, 4, 32, requires_grad=True), []
+    for model in (sharded, by_hand):
+        hidden = model(inputs_embeds=x, use_cache=False).last_hidden_state
+        results.append((hidden, *torch.autograd.grad(hidden.sin().sum(), x)))
+        llama3.training(model, 4)()
+        llama3.token(model)()
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
