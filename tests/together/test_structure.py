@@ -20,6 +20,7 @@ TIERS = [
     ("_planning.shapes",),
     ("_planning.ops",),
     ("_planning.boundary",),
+    ("_planning.composite",),
     ("_planning.verify", "_planning.planner"),
     ("native",),
     ("_runtime",),
@@ -31,6 +32,8 @@ NATIVE_TIERS = {
     "collectives": {"base", "collectives"},
     "ops": {"base", "collectives", "ops"},
     "boundary": {"base", "collectives", "boundary"},
+    "composite": {"base", "collectives", "ops", "boundary", "composite"},
+    "layers": {"base", "collectives", "ops", "boundary", "composite", "layers"},
 }
 
 

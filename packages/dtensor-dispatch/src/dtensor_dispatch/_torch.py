@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import torch
+from torch._dynamo.external_utils import call_backward
 from torch._library import simple_registry
 from torch._prims_common import check_contiguous_sizes_strides
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -26,6 +27,7 @@ from torch.distributed.tensor._op_schema import OpSchema
 from torch.distributed.tensor._ops import _math_ops
 from torch.distributed.tensor._utils import ExplicitRedistributionContext, assert_no_mixed_partial_types
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
     "AsyncCollectiveTensor",
@@ -39,7 +41,9 @@ __all__ = [
     "Shard",
     "StridedShard",
     "TensorMeta",
+    "TorchDispatchMode",
     "assert_no_mixed_partial_types",
+    "call_backward",
     "check_contiguous_sizes_strides",
     "op_dispatch",
     "redistribution",
@@ -74,12 +78,16 @@ dispatcher: Any = DTensor._op_dispatcher
 propagator: Any = dispatcher.sharding_propagator
 explicit_redistribution: Any = ExplicitRedistributionContext._local
 set_eval_frame: Any = torch._C._dynamo.eval_frame.set_eval_frame
+eval_frame_callback: Any = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None unless Dynamo is on
 without_torch_function: Any = torch._C.DisableTorchFunction
 torch_function_is_off: Any = torch._C._is_torch_function_all_disabled  # as it is while Dynamo checks guards
 dynamo_thread_state: Any = torch._guards._TLS
 collectives: Any = torch.ops._c10d_functional
 shard_dim_alltoall: Any = torch.ops._dtensor.shard_dim_alltoall.default
 wait_tensor: Op = collectives.wait_tensor.default
+unsafe_view: Op = torch.ops.aten._unsafe_view.default
+linear: Any = torch._C._nn.linear
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 spec_of = operator.attrgetter("_spec")
 REPLICATE = Replicate()
 COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -95,6 +103,20 @@ ACTIVE_CONTEXT = "_active"  # of `explicit_redistribution`
 COMPILE_CONTEXT = "compile_context"  # of `dynamo_thread_state`
 ROOT_MESH, FLATTENED_MESHES = "_root_mesh", "_flatten_mapping"  # of a mesh
 REDISTRIBUTION_SWITCHES = ("_FORCE_MIN_COST_REDISTRIBUTION_PLAN", "_DISABLE_REDISTRIBUTE_TRANSFORM_OPTIMIZATION")
+
+# Of a module. The other hooks are those that no parallel style registers.
+WRAPPED_CALL, CALL_IMPL, COMPILED_CALL = "_wrapped_call_impl", "_call_impl", "_compiled_call_impl"
+PARAMETERS = "_parameters"
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
+OTHER_HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+# Of `torch.nn.modules.module`.
+GLOBAL_FORWARD_HOOKS = ("_global_forward_hooks", "_global_forward_hooks_with_kwargs")
+ALL_GLOBAL_HOOKS = tuple(f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre"))
+# Of the parallel styles.
+APPLY_STYLE = "_apply"
+STYLE_FUNCTIONS = ("_prepare_input_fn", "_prepare_output_fn")
+PREPARE_INPUT_METHODS = ("_prepare_input_fn", "_prepare_input_kwarg_fn", "_prepare_input_arg")
+PREPARE_OUTPUT_METHODS = ("_prepare_out_fn",)
 
 FOREACH_PREFIX = "_foreach_"
 RULE_TABLES = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")

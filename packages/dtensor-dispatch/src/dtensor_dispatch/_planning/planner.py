@@ -1,6 +1,7 @@
 """Everything that the native loop calls in Python to get a plan. It binds these methods once, at install."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -9,6 +10,8 @@ from .._core import Spec
 from . import failures, specs, verify
 from .boundary import calls, redistribute
 from .boundary.calls import BoundaryCall
+from .composite import checking, derivatives
+from .composite.derivatives import CompositeCall, Derivative
 from .lru import Lru
 from .ops import signatures, stacks
 from .ops.propagation import ask_torch
@@ -27,6 +30,11 @@ from .shapes import templates
 from .shapes.templates import ShapeClass
 
 
+class DerivativeAnswer(NamedTuple):
+    derivative: Derivative
+    saved_fields: tuple[SpecFields, ...]
+
+
 class CallRecords:
     """The records that the loop makes to describe a call."""
 
@@ -36,6 +44,8 @@ class CallRecords:
     ToLocalCall = calls.ToLocalCall
     RedistributeCall = calls.RedistributeCall
     BackwardCall = calls.BackwardCall
+    Part = derivatives.Part
+    CompositeCall = CompositeCall
 
 
 class Planner:
@@ -94,6 +104,25 @@ class Planner:
         self, redistribution: Redistribution, mesh: _torch.DeviceMesh, local: torch.Tensor, async_op: bool
     ) -> torch.Tensor:
         return redistribute.run_on_stock(redistribution, mesh, local, async_op)
+
+    def plan_derivative(self, call: CompositeCall) -> DerivativeAnswer | str:
+        """The backward of a composite op, or the reason why it must be taken apart."""
+        found = derivatives.plan(call)
+        if isinstance(found, str):
+            return found
+        return DerivativeAnswer(found, tuple(specs.fields_of(call.specs[number]) for number in found.saved))
+
+    def apply_derivative(
+        self, derivative: Derivative, grads: dict[int, torch.Tensor], saved: dict[int, torch.Tensor], needed: list[bool]
+    ) -> list[torch.Tensor | None]:
+        with _torch.without_torch_function():  # which does not see torch's own nodes either
+            return derivatives.apply(derivative, grads, saved, needed)
+
+    traced_derivative = staticmethod(derivatives.traced_context)
+
+    def verify_derivative(self, derivative: Derivative) -> None:
+        with _torch.without_torch_function():
+            checking.check(derivative)
 
     def verify(self, call: verify.Call, plan: verify.Plan) -> None:
         """Raise `PlanMismatch` unless a plan made afresh for `call` is the same."""

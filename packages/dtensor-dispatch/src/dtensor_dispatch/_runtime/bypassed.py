@@ -4,6 +4,8 @@ import os
 import types
 from typing import Any
 
+from torch.distributed.tensor.parallel import PrepareModuleInput, PrepareModuleOutput
+
 from .. import _torch
 from .._torch import DTensor, op_dispatch, redistribution, tensor_api
 
@@ -47,10 +49,17 @@ BYPASSED: dict[str, list[tuple[object, str]]] = {
     ],
     "an op that redistributes": [(op_dispatch, _REDISTRIBUTE_LOCAL)],
     "AsyncCollectiveTensor": [(_torch.AsyncCollectiveTensor, name) for name in ("__torch_dispatch__", "trigger_wait")],
+    "a layer": [
+        *((DTensor, name) for name in ("from_local", "redistribute", "to_local", "placements")),
+        *((PrepareModuleInput, name) for name in _torch.PREPARE_INPUT_METHODS),
+        *((PrepareModuleOutput, name) for name in _torch.PREPARE_OUTPUT_METHODS),
+    ],
 }
 
 
 def function_in(attribute: Any) -> Any:
+    if isinstance(attribute, property):
+        return attribute.fget
     return attribute.__func__ if isinstance(attribute, staticmethod | classmethod) else attribute
 
 

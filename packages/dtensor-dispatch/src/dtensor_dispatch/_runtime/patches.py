@@ -10,12 +10,13 @@ import torch
 
 from .. import _torch
 from .._planning import scope
-from . import bypassed
+from . import bypassed, layers
 
 if TYPE_CHECKING:
     from ..native._native import Loop
 
 _ALWAYS_SERVED = ("aten::", "prims::", "_c10d_functional::")
+_COMPOSITE_OPS = ("linear", "matmul", "layer_norm", "rms_norm")  # none returns a view of an argument
 _AUTOGRAD_FUNCTIONS = (
     ("from_local", _torch.FromTorchTensor),
     ("to_local", _torch.ToTorchTensor),
@@ -60,6 +61,8 @@ class Patches:
         for name in _torch.all_op_names():
             if name.startswith(_ALWAYS_SERVED):
                 loop.install_kernel(*name.partition(".")[::2])
+        for name in _COMPOSITE_OPS:
+            loop.install_composite_kernel(getattr(torch.ops.aten, name).default)
         bypassed.ours[:] = loop.boundary.values()
 
     def apply(self) -> None:
@@ -72,12 +75,14 @@ class Patches:
                 setattr(owner, name, value)
             for name in self._loop.boundary:
                 self._replace_boundary(name)
+            self._loop.take_over_calls(torch.nn.Module, True)
         except BaseException:
             self.undo()
             raise
 
     def undo(self) -> None:
         """What someone else has put in front of ours stays. Ours then passes their calls on to torch."""
+        self._loop.take_over_calls(torch.nn.Module, False)
         for name, stock in self._stock_attributes.items():
             current = vars(_torch.DTensor).get(name)
             if bypassed.is_ours(current) or isinstance(current, self._loop.StaticFromLocal):
@@ -104,6 +109,7 @@ class Patches:
 
     def _replacements(self) -> Iterator[_torch.Patch]:
         yield from scope.patches()
+        yield from layers.patches(self._loop)
         for owner, name in _torch.CACHE_CLEARERS:
             yield owner, name, self._also_clearing_ours(getattr(owner, name))
         # These only count. torch makes a node for each forward, and applies it for each backward.

@@ -49,6 +49,9 @@ def _facts() -> dict[str, Any]:
             {"op": one.name, "hits": one.hits, "misses": one.misses, "fallbacks": one.fallbacks.copy()} for one in used
         ],
         "redistributions": sorted(redistributions, key=lambda row: -row["bytes"]),
+        "taken_apart": [
+            {"op": name, "reason": reason, "count": count} for (name, reason), count in total.taken_apart.items()
+        ],
     }
 
 
@@ -63,8 +66,10 @@ def _text(facts: dict[str, Any]) -> str:
     counts = [(op["hits"], op["misses"], sum(op["fallbacks"].values()), op["op"]) for op in ops]
     reasons = [(count, f"{op['op']}: {reason}") for op in ops for reason, count in op["fallbacks"].items()]
     caused = [(row["count"], row["bytes"], f"{row['op']}: {row['from']} to {row['to']}") for row in redistributions]
+    apart = [(row["count"], f"{row['op']}: {row['reason']}") for row in facts["taken_apart"]]
     lines += _table(("hits", "misses", "fallbacks", "op"), counts)
     lines += _table(("count", "fallback"), sorted(reasons, reverse=True))
+    lines += _table(("count", "taken apart"), sorted(apart, reverse=True))
     lines += _table(("count", "local bytes", "redistribution that an op caused"), caused)
     return "\n".join(lines)
 

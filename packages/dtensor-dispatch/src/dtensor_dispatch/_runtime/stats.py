@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from .switch import state
@@ -31,6 +31,8 @@ class Stats:
     """Plans dropped to keep within the limit."""
     limit: int
     """The most plans, and the most specs, that are kept."""
+    taken_apart: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    """Calls of composite ops and layers that did not run as one plan, by name and reason. Their parts count above."""
 
 
 def all_counters() -> "list[Counters]":
@@ -40,6 +42,7 @@ def all_counters() -> "list[Counters]":
 def stats() -> Stats:
     counted, loop = all_counters(), state.installed and state.installed.loop
     fallbacks = {(one.name, reason): count for one in counted for reason, count in one.fallbacks.copy().items()}
+    apart = {(one.name, reason): count for one in counted for reason, count in one.taken_apart.copy().items()}
     return Stats(
         hits=sum(one.hits for one in counted),
         misses=sum(one.misses for one in counted),
@@ -49,6 +52,7 @@ def stats() -> Stats:
         specs=loop.spec_count if loop else 0,
         evictions=loop.evictions if loop else 0,
         limit=state.cache_limit,
+        taken_apart=collections.Counter(apart),
     )
 
 

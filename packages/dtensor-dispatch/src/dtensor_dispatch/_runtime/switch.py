@@ -140,7 +140,7 @@ def _install() -> Installed:
     try:
         from .. import _core, _torch
         from .._planning.planner import Planner
-        from . import bypassed
+        from . import bypassed, layers
         from .patches import Patches
     except (ImportError, AttributeError) as error:
         raise Unavailable(f"this torch lacks something that we use ({error})", support.USE_TESTED) from error
@@ -155,7 +155,7 @@ def _install() -> Installed:
     if vars(_torch.dispatcher).setdefault(_OWNER, PACKAGE) != PACKAGE:
         return _install()  # another copy came first while this one was building
     planner = Planner(on_plan=_remember_rank)
-    loop: Loop = native.Loop(_torch, _core, planner, bypassed.BYPASSED, bypassed.is_patch)
+    loop: Loop = native.Loop(_torch, _core, planner, layers, bypassed.BYPASSED, bypassed.is_patch)
     state.installed = Installed(loop, planner, Patches(loop, clear_cache))
     set_cache_limit(state.cache_limit)
     return state.installed

@@ -16,6 +16,7 @@ class Counters:
     resized: int
     misses: int
     fallbacks: dict[str, int]  # by reason
+    taken_apart: dict[str, int]  # by reason
     # By the placements before and after.
     redistributions: dict[tuple[str, str], int]
     redistributed_bytes: dict[tuple[str, str], int]
@@ -35,10 +36,15 @@ class Loop:
         torch_names: ModuleType,
         core: ModuleType,
         planner: Planner,
+        layers: ModuleType,
         bypassed: dict[str, list[tuple[object, str]]],
         is_patch: Callable[[str, Any], bool],
     ) -> None: ...
     def install_kernel(self, name: str, overload: str) -> None: ...
+    def install_composite_kernel(self, op: Any) -> None: ...
+    def take_over_calls(self, module_class: type, on: bool) -> None:
+        """Have the instances of a class, and of its present subclasses, called through the loop, or no longer."""
+
     def remove_kernel(self, name: str, overload: str) -> None:
         """Does nothing while the op is still defined."""
 

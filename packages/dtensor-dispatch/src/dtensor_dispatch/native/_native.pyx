@@ -4,9 +4,9 @@
 # Python may let another thread empty any table, so a caller owns what it still needs afterwards.
 
 cimport cython
-from cpython.dict cimport PyDict_Next
+from cpython.dict cimport PyDict_Next, PyDict_Size
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
+from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject, ternaryfunc
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.weakref cimport PyWeakref_NewRef
 from cython.operator cimport dereference
@@ -16,6 +16,7 @@ from libcpp.algorithm cimport find, sort
 from libcpp.utility cimport move, pair
 from libcpp.vector cimport vector
 
+cimport fusing
 cimport shim
 from libtorch cimport (
     Digest, HashMap, Ints, IValue, Op, Partial, Shard, Stack, StridedShard, Tensor, Values, default_dtype, grad_mode,
@@ -36,6 +37,8 @@ include "base/table.pxi"
 include "base/caches.pxi"
 include "base/specs.pxi"
 include "base/outputs.pxi"
+include "base/unwrapped.pxi"
+include "base/module_classes.pxi"
 
 include "collectives/async_tensors.pxi"
 include "collectives/redistribute.pxi"
@@ -46,6 +49,8 @@ include "ops/keys.pxi"
 include "ops/arguments.pxi"
 include "ops/shape_classes.pxi"
 include "ops/plans.pxi"
+include "ops/tapes.pxi"
+include "ops/recordings.pxi"
 include "ops/serve.pxi"
 include "ops/lists.pxi"
 include "ops/async_ops.pxi"
@@ -56,6 +61,14 @@ include "boundary/plans.pxi"
 include "boundary/forward.pxi"
 include "boundary/backward.pxi"
 
+include "composite/plans.pxi"
+include "composite/forward.pxi"
+include "composite/backward.pxi"
+
+include "layers/hooks.pxi"
+include "layers/styles.pxi"
+include "layers/calls.pxi"
+
 
 @cython.final
 cdef class Loop:
@@ -63,7 +76,7 @@ cdef class Loop:
     cdef readonly dict boundary
     cdef readonly object StaticFromLocal
 
-    def __cinit__(self, torch_names, core, planner, dict bypassed, is_patch):
+    def __cinit__(self, torch_names, core, planner, layers, dict bypassed, is_patch):
         bind_torch(torch_names)
         bind_version_differences(torch_names)
         bind_dynamo(torch_names)
@@ -75,6 +88,11 @@ cdef class Loop:
         shim.serve_async_tensors = serve_async_op
         shim.node_backward = backward
         shim.node_context = stock_context
+        fusing.register_composite_node_type()
+        fusing.serve_composite = serve_composite
+        fusing.composite_backward = composite_backward
+        fusing.composite_context = composite_context
+        bind_modules(layers, Composite(torch_names.torch.ops.aten.linear.default))
         self.boundary = {
             "from_local": from_local, "to_local": to_local, "redistribute": redistribute, "full_tensor": full_tensor
         }
@@ -82,6 +100,15 @@ cdef class Loop:
 
     def install_kernel(self, str name, str overload):
         shim.install_kernel(name.encode(), overload.encode())
+
+    def install_composite_kernel(self, op):
+        cdef Composite composite = Composite(op)
+        fusing.install_composite_kernel(composite.op[0], composite)
+
+    def take_over_calls(self, module_class, bint on):
+        if not issubclass(module_class, TorchModule):
+            raise TypeError(f"{module_class} is not a class of modules")
+        take_over_calls(module_class, on)
 
     def remove_kernel(self, str name, str overload):
         shim.remove_kernel(name.encode(), overload.encode())

@@ -5,9 +5,9 @@ cdef object torch_names  # the package's _torch module
 # From torch.
 cdef Py_ssize_t LOCAL_SLOT, SPEC_SLOT, ELEM_SLOT, COMPLETED_SLOT
 cdef str IS_PARAMETER, CUSTOM_HANDLERS, ACTIVE_CONTEXT, ROOT_MESH, FLATTENED_MESHES
-cdef object TorchSpec, TorchMesh, TorchSize, TensorMeta, TorchParameter
+cdef object TorchSpec, TorchMesh, TorchSize, TensorMeta, TorchParameter, TorchModule, TorchLinear
 cdef object TorchShard, TorchStridedShard, TorchReplicate, TorchPartial
-cdef object explicit_redistribution, set_eval_frame
+cdef object explicit_redistribution, set_eval_frame, PYTHON_DECOMPOSITION
 cdef dict dispatcher_attributes, redistribution_globals
 cdef tuple redistribution_switches
 cdef const Op* wait_op
@@ -26,6 +26,7 @@ cdef object Spec, CoreStridedShard, local_shape
 cdef object read_signature, identify_spec, identify_plain, plan_op, plan_boundary, plan_redistribute
 cdef object redistribute_on_stock, verify_plan
 cdef object OpCall, RedistributionRecord, FromLocalCall, ToLocalCall, RedistributeCall, BackwardCall
+cdef object plan_derivative, apply_derivative, traced_derivative, verify_derivative, PartRecord, CompositeCall
 
 cdef tuple DIRECTIONS = ("from_local", "to_local", "redistribute")  # in the order of shim.Direction
 cdef bint verifying = False
@@ -37,6 +38,7 @@ cdef int bind_torch(names) except -1:
     global TorchSpec, TorchMesh, TorchSize, TensorMeta, TorchParameter
     global TorchShard, TorchStridedShard, TorchReplicate, TorchPartial, explicit_redistribution, set_eval_frame
     global dispatcher_attributes, redistribution_globals, redistribution_switches, wait_op
+    global TorchModule, TorchLinear, PYTHON_DECOMPOSITION
     torch_names = names
     shim.tensor_type = <PyTypeObject*>names.torch.Tensor
     shim.dtensor_type = <PyTypeObject*>names.DTensor
@@ -47,6 +49,7 @@ cdef int bind_torch(names) except -1:
     ROOT_MESH, FLATTENED_MESHES = names.ROOT_MESH, names.FLATTENED_MESHES
     TorchSpec, TorchMesh, TorchSize = names.DTensorSpec, names.DeviceMesh, names.torch.Size
     TensorMeta, TorchParameter = names.TensorMeta, names.torch.nn.Parameter
+    TorchModule, TorchLinear, PYTHON_DECOMPOSITION = names.torch.nn.Module, names.torch.nn.Linear, names.COMPOSITE_KEY
     TorchShard, TorchStridedShard = names.Shard, names.StridedShard
     TorchReplicate, TorchPartial = names.Replicate, names.Partial
     explicit_redistribution, set_eval_frame = names.explicit_redistribution, names.set_eval_frame
@@ -83,10 +86,14 @@ cdef int bind_planner(planner) except -1:
     global read_signature, identify_spec, identify_plain, plan_op, plan_boundary, plan_redistribute
     global redistribute_on_stock, verify_plan
     global OpCall, RedistributionRecord, FromLocalCall, ToLocalCall, RedistributeCall, BackwardCall
+    global plan_derivative, apply_derivative, traced_derivative, verify_derivative, PartRecord, CompositeCall
     read_signature, identify_spec, identify_plain = planner.signature, planner.identify, planner.identify_plain
     plan_op, plan_boundary, plan_redistribute = planner.plan_op, planner.plan_boundary, planner.plan_redistribute
     redistribute_on_stock, verify_plan = planner.redistribute_on_stock, planner.verify
+    plan_derivative, apply_derivative = planner.plan_derivative, planner.apply_derivative
+    traced_derivative, verify_derivative = planner.traced_derivative, planner.verify_derivative
     records = planner.records
+    PartRecord, CompositeCall = records.Part, records.CompositeCall
     OpCall, RedistributionRecord, BackwardCall = records.OpCall, records.Redistribution, records.BackwardCall
     FromLocalCall, ToLocalCall, RedistributeCall = records.FromLocalCall, records.ToLocalCall, records.RedistributeCall
     return 0

@@ -1,6 +1,6 @@
 # Every cache that native code owns. Each has the same bound, and drops what has gone unused for longest.
 
-cdef Table plans = Table()  # each is an OpPlan or a BoundaryPlan, by the first word of its key
+cdef Table plans = Table()  # the first word of a key says which kind of plan it finds
 cdef Table known_specs = Table()  # see specs.pxi
 cdef Table templates = Table()  # by shape class; see ops/shape_classes.pxi
 

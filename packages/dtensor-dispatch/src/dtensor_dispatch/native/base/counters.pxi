@@ -15,11 +15,12 @@ cdef class Counters:
     cdef readonly str name
     cdef readonly int64_t hits, resized, misses
     cdef readonly dict fallbacks  # reason: count
+    cdef readonly dict taken_apart  # reason: count
     cdef readonly dict redistributions, redistributed_bytes  # by source and target placements
 
     cdef void reset(self):
         self.hits = self.resized = self.misses = 0
-        self.fallbacks, self.redistributions, self.redistributed_bytes = {}, {}, {}
+        self.fallbacks, self.taken_apart, self.redistributions, self.redistributed_bytes = {}, {}, {}, {}
 
     cdef inline int count(self, Served served, str reason=None) except -1:
         cdef shim.CurrentCall* call = shim.current_call()
@@ -57,6 +58,11 @@ cdef class Counters:
 
     cdef int fall_back(self, str reason) except -1:
         return self.count(FALLBACK, reason)
+
+    cdef int take_apart(self, str reason) except -1:
+        """A composite op or a layer did not run as one plan. That is no fallback: its parts count for themselves."""
+        self.taken_apart[reason] = self.taken_apart.get(reason, 0) + 1
+        return 0
 
     cdef int count_redistribution(self, tuple label, int64_t size) except -1:
         self.redistributions[label] = self.redistributions.get(label, 0) + 1

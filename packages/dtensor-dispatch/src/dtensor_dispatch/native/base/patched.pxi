@@ -39,15 +39,17 @@ cdef class Bypassed:
 
 
 cdef tuple bypassed_forward, bypassed_backward  # by direction
-cdef Bypassed bypassed_by_full_tensor, bypassed_by_redistributing, bypassed_by_async
+cdef Bypassed bypassed_by_full_tensor, bypassed_by_redistributing, bypassed_by_async, bypassed_by_layers
 
 
 cdef int watch_for_patches(dict bypassed, is_patch) except -1:
     global bypassed_forward, bypassed_backward, bypassed_by_full_tensor, bypassed_by_redistributing, bypassed_by_async
+    global bypassed_by_layers
     by_replay = {replay: Bypassed(functions, is_patch) for replay, functions in bypassed.items()}
     bypassed_forward = tuple([by_replay[name] for name in DIRECTIONS])
     bypassed_backward = tuple([by_replay[f"{name} backward"] for name in DIRECTIONS])
     bypassed_by_full_tensor = by_replay["full_tensor"]
     bypassed_by_redistributing = by_replay["an op that redistributes"]
     bypassed_by_async = by_replay["AsyncCollectiveTensor"]
+    bypassed_by_layers = by_replay["a layer"]
     return 0

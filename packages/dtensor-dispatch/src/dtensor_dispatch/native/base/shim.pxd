@@ -144,7 +144,6 @@ cdef extern from "shim/node.h" namespace "shim":
     bint to_local_fills_gradient
 
     void register_node_types() except +set_python_error
-    void record(Direction, const Tensor&, const Tensor&, object, object) except +set_python_error
     Tensor view_of(const Tensor&) except +set_python_error
     Tensor cast(const Tensor&, int64_t) except +set_python_error
     void mark_as_function_output(const Tensor&)

@@ -6,8 +6,13 @@ cdef tuple backward_counters = tuple([counters_for(f"{name} backward") for name 
 cdef object backward(forward, mesh, grad):
     cdef shim.OneCall one_call
     one_call.enter()
-    result = try_backward(<BoundaryPlan>forward, mesh, grad) if shim.switched_on else None
-    return call_python(stock_context(forward, mesh).run_backward, (grad,)) if result is None else result
+    return wrapped(pass_back(<BoundaryPlan>forward, mesh, grad))
+
+
+cdef inline object pass_back(BoundaryPlan forward, mesh, grad):
+    """Both `grad` and the result may be Unwrapped."""
+    result = try_backward(forward, mesh, grad) if shim.switched_on else None
+    return call_python(stock_context(forward, mesh).run_backward, (wrapped(grad),)) if result is None else result
 
 
 cdef object stock_context(forward, mesh):
@@ -17,7 +22,7 @@ cdef object stock_context(forward, mesh):
 cdef object try_backward(BoundaryPlan forward, mesh, grad):
     cdef Counters counters = <Counters>backward_counters[<int>forward.direction]
     cdef Key key
-    cdef Ref spec, grad_mesh
+    cdef Unwrapped given = None
     write_pair(key, BACKWARD_KEY, forward.serial)
     if grad_mode():
         return count_fallback(counters, "the backward is itself being recorded")
@@ -27,18 +32,20 @@ cdef object try_backward(BoundaryPlan forward, mesh, grad):
         local = grad
         reason = reason_against_input(tensor_of(<PyObject*>grad)) if write_local(key, grad) else ODD_LOCAL
     else:
-        reason = identify_input(grad, &spec, &grad_mesh)
+        given = take_input(grad)
+        local, reason = given.local, given.refusal
         if reason is None:
-            local = local_of(grad)
-            write_pair(key, <int64_t>spec.get(), <int64_t>tensor_of(<PyObject*>local).scalar_type())
+            write_pair(key, <int64_t><PyObject*>given.spec, <int64_t>tensor_of(<PyObject*>local).scalar_type())
     if reason is not None:
         return count_fallback(counters, reason)
-    if passes_requires_grad_on(forward.direction) and tensor_of(<PyObject*>grad).requires_grad():
+    if passes_requires_grad_on(forward.direction) and (
+        tensor_of(<PyObject*>grad).requires_grad() if given is None else given.requires_grad()
+    ):
         return count_fallback(counters, "the gradient requires grad")
 
     cdef BoundaryPlan plan = cached_boundary_plan(key, mesh)
     if plan is None or verifying:
-        grad_spec = <object>spec.get() if spec.get() else None
+        grad_spec = None if given is None else given.spec
         call = new_record(BackwardCall, (forward.record.backward, mesh, grad_spec, local))
         plan = make_or_verify(key, plan, call, grad_spec, mesh, counters)
     if plan.fallback_reason is not None:
@@ -51,7 +58,7 @@ cdef object try_backward(BoundaryPlan forward, mesh, grad):
         local = plan.run(local, mesh, not forward.async_op)
     elif TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL:
         local = view_of(local)
-    return local if plan.output is None else plan.output.wrap(local, plan.output.fresh_spec(mesh))
+    return local if plan.output is None else result_of(plan.output, local, mesh)
 
 
 cdef inline bint passes_requires_grad_on(shim.Direction direction) noexcept:

@@ -12,51 +12,61 @@ cdef object UNSET = object()  # for an argument that not every torch takes
 def from_local(
     local_tensor, device_mesh=None, placements=None, *, run_check=False, shape=None, stride=None, grad_placements=UNSET
 ):
-    cdef Key key
-    cdef BoundaryPlan plan
     cdef shim.OneCall one_call
-    cdef shim.ProfilerRange profiled
+    cdef Unwrapped made = None
     one_call.enter()
-    wanted = None if grad_placements is UNSET else grad_placements
-    key.push_back(FROM_LOCAL_KEY)
-    key.push_back(<int64_t><PyObject*>device_mesh)
     if run_check is not False:
-        reason = "run_check is on"
+        count_fallback(from_local_counters, "run_check is on")
     elif grad_placements is not UNSET and not FROM_LOCAL_TAKES_GRAD_PLACEMENTS:
-        reason = "this torch's from_local has no grad_placements"
-    elif type(device_mesh) is not TorchMesh:
+        count_fallback(from_local_counters, "this torch's from_local has no grad_placements")
+    else:
+        wanted = None if grad_placements is UNSET else grad_placements
+        made = try_from_local(local_tensor, device_mesh, placements, shape, stride, wanted)
+    if made is not None:
+        return made.wrap()
+    given = {} if grad_placements is UNSET else {"grad_placements": grad_placements}
+    return torch_names.stock_boundary["from_local"](
+        local_tensor, device_mesh, placements, run_check=run_check, shape=shape, stride=stride, **given
+    )
+
+
+cdef Unwrapped try_from_local(local, mesh, placements, shape, stride, grad_placements):
+    cdef Key key
+    cdef shim.ProfilerRange profiled
+    if not shim.switched_on:
+        return None
+    write_pair(key, FROM_LOCAL_KEY, <int64_t><PyObject*>mesh)
+    if type(mesh) is not TorchMesh:
         reason = "the mesh is implicit, or a subclass"
     elif (<Bypassed>bypassed_forward[<int>shim.FROM_LOCAL]).any_patched():
         reason = PATCHED
-    elif not write_local(key, local_tensor):
+    elif not write_local(key, local):
         reason = ODD_LOCAL
     elif not (
         write_placements(key, placements)
-        and write_placements(key, wanted)
+        and write_placements(key, grad_placements)
         and write_sizes(key, shape)
         and write_sizes(key, stride)
     ):
         reason = UNKEYABLE
     else:
-        reason = reason_against_input(tensor_of(<PyObject*>local_tensor))
-    if reason is None and shim.switched_on:
-        plan = cached_boundary_plan(key, device_mesh)
-        if plan is None or verifying:
-            call = new_record(FromLocalCall, (local_tensor, device_mesh, placements, shape, stride, wanted))
-            plan = make_or_verify(key, plan, call, None, device_mesh, from_local_counters)
-        reason = plan.fallback_reason
-    if reason is not None or not shim.switched_on:
-        count_fallback(from_local_counters, reason)
-        given = {} if grad_placements is UNSET else {"grad_placements": grad_placements}
-        return torch_names.stock_boundary["from_local"](
-            local_tensor, device_mesh, placements, run_check=run_check, shape=shape, stride=stride, **given
-        )
+        reason = reason_against_input(tensor_of(<PyObject*>local))
+    if reason is not None:
+        return count_fallback(from_local_counters, reason)
+    cdef BoundaryPlan plan = cached_boundary_plan(key, mesh)
+    if plan is None or verifying:
+        call = new_record(FromLocalCall, (local, mesh, placements, shape, stride, grad_placements))
+        plan = make_or_verify(key, plan, call, None, mesh, from_local_counters)
+    if plan.fallback_reason is not None:
+        return count_fallback(from_local_counters, plan.fallback_reason)
 
     from_local_counters.count(HIT)
     profiled.enter("_FromTorchTensor")
-    dtensor = plan.output.wrap(view_of(local_tensor), plan.output.fresh_spec(device_mesh))
-    record_node(shim.FROM_LOCAL, local_tensor, dtensor, plan, device_mesh)
-    return dtensor
+    cdef Unwrapped result = result_of(plan.output, view_of(local), mesh)
+    if records_grad(tensor_of(<PyObject*>local)):
+        plan.direction = shim.FROM_LOCAL
+        result.node = fusing.boundary_node(shim.FROM_LOCAL, fusing.edge_from(tensor_of(<PyObject*>local)), plan, mesh)
+    return result
 
 
 class StaticFromLocal(staticmethod):
@@ -105,35 +115,35 @@ cdef object unwrap_parameter(parameter, grad_placements):
     return local
 
 
-cdef object unwrap_recording(dtensor, grad_placements):
-    """A view of the local tensor that autograd links to `dtensor`, or None if that is left to stock."""
+cdef object unwrap_recording(value, grad_placements):
+    """A view of the local tensor that autograd links to `value`, or None if that is left to stock."""
     cdef Key key
-    cdef Ref spec, mesh
     cdef BoundaryPlan plan = None
     cdef shim.ProfilerRange profiled
+    cdef fusing.PendingNode node
     if (<Bypassed>bypassed_forward[<int>shim.TO_LOCAL]).any_patched():
         return count_fallback(to_local_counters, PATCHED)
-    reason = identify_input(dtensor, &spec, &mesh)
-    if reason is not None:
-        return count_fallback(to_local_counters, reason)
-    local = local_of(dtensor)
+    cdef Unwrapped source = take_input(value)
+    if source.refusal is not None:
+        return count_fallback(to_local_counters, source.refusal)
     key.push_back(TO_LOCAL_KEY)
-    write_pair(key, <int64_t>spec.get(), <int64_t>mesh.get())
-    if not (write_local(key, local) and write_placements(key, grad_placements)):
+    write_pair(key, <int64_t><PyObject*>source.spec, <int64_t><PyObject*>source.mesh)
+    if not (write_local(key, source.local) and write_placements(key, grad_placements)):
         return count_fallback(to_local_counters, UNKEYABLE)
-    if records_grad(tensor_of(<PyObject*>dtensor)):
-        plan = cached_boundary_plan(key, <object>mesh.get())
+    if grad_mode() and source.requires_grad():
+        plan = cached_boundary_plan(key, source.mesh)
         if plan is None or verifying:
-            call = new_record(ToLocalCall, (<object>spec.get(), local, grad_placements))
-            plan = make_or_verify(key, plan, call, <object>spec.get(), <object>mesh.get(), to_local_counters)
+            call = new_record(ToLocalCall, (source.spec, source.local, grad_placements))
+            plan = make_or_verify(key, plan, call, source.spec, source.mesh, to_local_counters)
         if plan.fallback_reason is not None:
             return count_fallback(to_local_counters, plan.fallback_reason)
 
     to_local_counters.count(HIT)
     profiled.enter("_ToTorchTensor")
-    view = view_of(local)
+    view = view_of(source.local)
     if plan is not None:
-        record_node(shim.TO_LOCAL, dtensor, view, plan, <object>mesh.get())
+        node = node_after(source, shim.TO_LOCAL, plan, source.mesh)
+        node.attach(tensor_of(<PyObject*>view))
     shim.mark_as_function_output(tensor_of(<PyObject*>view))
     return view
 
@@ -143,29 +153,28 @@ def redistribute(self, device_mesh=None, placements=None, *, async_op=False, for
     one_call.enter()
     result = try_redistribute(self, device_mesh, placements, async_op, forward_dtype, backward_dtype)
     if result is not None:
-        return result
+        return result.wrap()
     return torch_names.stock_boundary["redistribute"](
         self, device_mesh, placements, async_op=async_op, forward_dtype=forward_dtype, backward_dtype=backward_dtype
     )
 
 
-cdef object try_redistribute(dtensor, mesh, placements, bint async_op, forward_dtype, backward_dtype):
+cdef Unwrapped try_redistribute(value, mesh, placements, bint async_op, forward_dtype, backward_dtype):
     cdef Key key
-    cdef Ref spec, own_mesh
     cdef shim.ProfilerRange profiled
     if not shim.switched_on:
         return None
     if (<Bypassed>bypassed_forward[<int>shim.REDISTRIBUTE]).any_patched():
         return count_fallback(redistribute_counters, PATCHED)
-    reason = identify_input(dtensor, &spec, &own_mesh)
-    if reason is not None:
-        return count_fallback(redistribute_counters, reason)
-    local, torch_spec = local_of(dtensor), <object>slot(<PyObject*>dtensor, SPEC_SLOT)
+    cdef Unwrapped source = take_input(value)
+    if source.refusal is not None:
+        return count_fallback(redistribute_counters, source.refusal)
+    torch_spec = None if source.dtensor is None else <object>slot(<PyObject*>source.dtensor, SPEC_SLOT)
     if mesh is None:
-        mesh = <object>own_mesh.get()
+        mesh = source.mesh
     key.push_back(REDISTRIBUTE_KEY)
-    write_pair(key, <int64_t>spec.get(), <int64_t><PyObject*>mesh)
-    write_pair(key, async_op, <int64_t>tensor_of(<PyObject*>local).scalar_type())
+    write_pair(key, <int64_t><PyObject*>source.spec, <int64_t><PyObject*>mesh)
+    write_pair(key, async_op, <int64_t>tensor_of(<PyObject*>source.local).scalar_type())
     if not (
         type(mesh) is TorchMesh
         and write_placements(key, placements)
@@ -175,17 +184,20 @@ cdef object try_redistribute(dtensor, mesh, placements, bint async_op, forward_d
         return count_fallback(redistribute_counters, UNKEYABLE)
     cdef BoundaryPlan plan = cached_boundary_plan(key, mesh)
     if plan is None or verifying:
-        arguments = <object>spec.get(), local.dtype, mesh, placements, async_op, forward_dtype, backward_dtype
+        arguments = source.spec, source.local.dtype, mesh, placements, async_op, forward_dtype, backward_dtype
         call = new_record(RedistributeCall, arguments)
-        plan = make_or_verify(key, plan, call, <object>spec.get(), mesh, redistribute_counters)
+        plan = make_or_verify(key, plan, call, source.spec, mesh, redistribute_counters)
     if plan.fallback_reason is not None:
         return count_fallback(redistribute_counters, plan.fallback_reason)
 
     redistribute_counters.count(HIT)
     profiled.enter("Redistribute")
-    local = plan.run(local, mesh, not async_op)
-    result = plan.output.wrap(local, torch_spec if plan.keeps_spec else plan.output.fresh_spec(mesh))
-    record_node(shim.REDISTRIBUTE, dtensor, result, plan, mesh)
+    local = plan.run(source.local, mesh, not async_op)
+    cdef Unwrapped result = result_of(plan.output, local, mesh, plan.keeps_spec and source.shares_spec)
+    if grad_mode() and source.requires_grad():
+        result.node, result.later_plans = node_after(source, shim.REDISTRIBUTE, plan, mesh), source.later_plans
+    if plan.keeps_spec and torch_spec is not None:
+        result.wrap_with(torch_spec)
     return result
 
 
@@ -206,8 +218,11 @@ def full_tensor(self, *, grad_placements=None):
     return torch_names.unwrap_on_stock(whole, grad_placements) if local is None else local
 
 
-cdef inline int record_node(shim.Direction direction, source, result, BoundaryPlan plan, mesh) except -1:
-    if records_grad(tensor_of(<PyObject*>source)):
-        plan.direction = direction
-        shim.record(direction, tensor_of(<PyObject*>source), tensor_of(<PyObject*>result), plan, mesh)
-    return 0
+cdef inline fusing.PendingNode node_after(Unwrapped source, shim.Direction direction, BoundaryPlan plan, mesh) except *:
+    """A composite op's node takes on the calls that follow it. Those before it keep their own, so that their
+    collectives still come after the hooks of its weights."""
+    plan.direction = direction
+    if source.later_plans is None:
+        return fusing.boundary_node(direction, source.edge(), plan, mesh)
+    source.later_plans.append(plan)
+    return source.node

@@ -10,6 +10,20 @@ cdef inline str reason_against_input(const Tensor& tensor):
     return None
 
 
+cdef inline Unwrapped take_input(value):
+    """Any object as an Unwrapped, with a `refusal` if it is not a DTensor that a plan can take."""
+    cdef Ref spec, mesh
+    if type(value) is Unwrapped:
+        if (<Unwrapped>value).dtensor is None:
+            return <Unwrapped>value
+        value = (<Unwrapped>value).dtensor
+    cdef Unwrapped taken = Unwrapped.__new__(Unwrapped)
+    taken.dtensor, taken.refusal = value, identify_input(value, &spec, &mesh)
+    if taken.refusal is None:
+        taken.local, taken.spec, taken.mesh = local_of(value), <object>spec.get(), <object>mesh.get()
+    return taken
+
+
 cdef inline str identify_input(dtensor, Ref* spec, Ref* mesh):
     """If this returns None, the DTensor's slots may be read until Python code next runs."""
     if Py_TYPE(dtensor) != shim.dtensor_type:

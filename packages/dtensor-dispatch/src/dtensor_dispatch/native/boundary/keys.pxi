@@ -7,6 +7,8 @@ cdef enum:
     TO_LOCAL_KEY = -2
     REDISTRIBUTE_KEY = -3
     BACKWARD_KEY = -4
+    COMPOSITE_KEY = -5
+    COMPOSITE_BACKWARD_KEY = -6
 
 
 cdef inline bint write_placements(Key& key, placements) except -1:

@@ -32,6 +32,13 @@ cdef class OpPlan(CacheEntry):
     cdef inline const Op* callee(self, const Op& op) noexcept:
         return self.local_op if self.local_op else &op
 
+    cdef inline void rewrite(self, Stack& arguments) noexcept:
+        """From the op's arguments to the local op's."""
+        cdef size_t i
+        arguments.resize(self.local_count)
+        for i in range(self.rewrites.size()):
+            arguments[self.rewrites[i].first] = self.rewrites[i].second
+
     cdef int verify(self, op_call) except -1:
         cdef shim.KeptThreadState kept
         kept.enter()

@@ -8,8 +8,10 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
     cdef Call call
     cdef shim.ProfilerRange profiled
     cdef Stack local
-    cdef size_t i
+    cdef Recording recording = current_recording()
 
+    if recording is not None:
+        recording.unheard += 1
     if observed():
         return signature.counters.count(WITH_MODE, OBSERVED)
     reason = signature.reason_against_now(op, shim.dtensor_type)
@@ -32,6 +34,8 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
     signature.counters.count(HIT)
     profiled.enter("PythonSubclass")
     if plan.decomposes:
+        if recording is not None:
+            recording.hear_decomposition(signature)
         return decompose(signature, op, &call, stack)
 
     mesh = mesh_of_covered(&call)
@@ -39,9 +43,7 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
         choose_redistributions(plan, &call, mesh)
         redistribute_operands(signature, &call)
     unwrap(&call, local)
-    local.resize(plan.local_count)
-    for i in range(plan.rewrites.size()):
-        local[plan.rewrites[i].first] = plan.rewrites[i].second
+    plan.rewrite(local)
     if signature.is_view and not shim.is_subclass(call.operands[0].local):
         # A view launches no kernel, and takes less time than handing the GIL over.
         plan.callee(op).callBoxed(&local)
@@ -49,6 +51,8 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
         shim.call_without_gil(plan.callee(op)[0], &local)
     count_writes(signature, &call)
     rewrap(signature, plan, &call, mesh, local)
+    if recording is not None:
+        recording.hear(signature, plan, op, &call, local)
     replace_arguments(stack, call.count, local)
     return 1
 
@@ -159,23 +163,18 @@ cdef int choose_redistributions(OpPlan plan, Call* call, mesh, bint lists_only=F
 cdef int redistribute_operands(Signature signature, Call* call) except -1:
     cdef size_t i
     cdef Operand* operand
-    cdef Redistribution redistribution
-    cdef RedistributePlan plan
     for i in range(call.operands.size()):
         operand = &call.operands[i]
         if operand.redistribution.get() != NULL:
             redistribution, mesh = <Redistribution>operand.redistribution.get(), <object>operand.mesh.get()
-            plan = redistribution.current_plan(mesh)
-            signature.counters.count_redistribution(plan.label, operand.local.numel() * operand.local.itemsize())
-            result = redistribution.run(plan, shim.THPVariable_Wrap(operand.local), mesh, True)
-            operand.local = shim.checked_tensor(result)
+            redistribute_operand(redistribution, operand.local, mesh, signature.counters)
     return 0
 
 
 cdef int decompose(Signature signature, const Op& op, Call* call, Stack* stack) except -1:
     """Run a composite op that has no sharding rule as its parts, each of which comes back here."""
     cdef Stack results
-    if torch_names.COMPOSITE_KEY not in signature.python_kernels:
+    if PYTHON_DECOMPOSITION not in signature.python_kernels:
         results.assign(call.arguments, call.arguments + call.count)
         shim.decompose_without_gil(op, &results)
     else:

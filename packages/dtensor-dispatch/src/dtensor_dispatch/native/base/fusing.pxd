@@ -1,0 +1,88 @@
+# The headers under ../shim/ that composite ops and layers use, where each of these is described.
+
+from cpython.object cimport PyObject, PyTypeObject, ternaryfunc
+from libc.stdint cimport int64_t, uint32_t
+from libcpp.vector cimport vector
+
+from libtorch cimport Ints, Op, Stack, Tensor
+from shim cimport Direction
+
+
+cdef extern from "shim/python.h" namespace "shim":
+    void set_python_error()
+
+
+cdef extern from "shim/graph.h" namespace "shim":
+    cdef cppclass Edge "torch::autograd::Edge":
+        pass
+
+    cdef cppclass PendingNode:
+        bint exists()
+        void attach(const Tensor&) except +set_python_error
+        Edge edge(const Tensor&, Ints) except +set_python_error
+
+    Edge edge_from(const Tensor&) except +set_python_error
+    bint nodes_are_watched()
+    bint saved_tensors_are_hooked()
+
+
+cdef extern from "shim/node.h" namespace "shim":
+    PendingNode boundary_node(Direction, Edge, object, object) except +set_python_error
+
+
+cdef extern from "shim/composite_node.h" namespace "shim":
+    cdef cppclass CompositeNode:
+        size_t num_outputs()
+        bint task_should_compute_output(size_t) except +set_python_error
+        void save(const Tensor&, const Tensor*) except +set_python_error
+        void unpack(vector[Tensor]&, vector[Tensor]&) except +set_python_error
+        void release_if_last_run()
+        Tensor zeros_for_gradient() except +set_python_error
+        void link_to_edge(const Tensor&, size_t) except +set_python_error
+        void link_to_self(const Tensor&, uint32_t) except +set_python_error
+
+    int (*composite_backward)(object, CompositeNode*, vector[Tensor]&, vector[Tensor]&) except -1
+    object (*composite_context)(object, CompositeNode*, vector[Tensor]&)
+
+    void register_composite_node_type() except +set_python_error
+    CompositeNode* make_composite_node(PendingNode&, vector[Edge]&, object) except +set_python_error
+    void share_version(const Tensor&, const Tensor&) except +set_python_error
+
+
+cdef extern from "shim/composite.h" namespace "shim":
+    cdef cppclass Onward:
+        void call_without_gil(Stack*) except +set_python_error
+
+    cdef cppclass SkippedKernels:
+        bint add(const Op*, const Tensor&) except +set_python_error
+        bint are_torchs() except +set_python_error
+
+    cdef cppclass TensorNumbers:
+        void set(const Tensor&, int)
+        int get(const Tensor&)
+
+    cdef cppclass BelowPython:
+        void enter()
+
+    int (*serve_composite)(object, const Onward&, Stack*) except -1
+
+    void install_composite_kernel(const Op&, object) except +set_python_error
+    bint dispatches_plainly(const Tensor&)
+    int64_t excluded_keys()
+    bint autograd_is_excluded()
+    bint is_profiling()
+    PyObject*& current_recording()
+
+
+cdef extern from "shim/modules.h" namespace "shim":
+    ternaryfunc generic_call
+
+    object call_generically(object, PyObject*, PyObject*)
+    bint frames_are_intercepted()
+    bint has_torch_function_mode()
+    PyObject* code_of(PyObject*)
+    PyObject* captured(object, Py_ssize_t)
+
+
+cdef extern from "Python.h":
+    PyObject* class_attribute "_PyType_Lookup"(PyTypeObject*, object)

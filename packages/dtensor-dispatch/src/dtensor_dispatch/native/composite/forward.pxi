@@ -1,0 +1,145 @@
+# One call of a composite op, such as `linear`: record its parts the first time, and from then on run their tape.
+#
+# A call that cannot be one plan is taken apart by torch, and each part then has its own.
+
+@cython.final
+@cython.no_gc
+@cython.freelist(4)
+cdef class CompositeLookup:
+    """The arguments of one call, added in order, and the key that they make."""
+    cdef Composite composite
+    cdef Key key
+    cdef list inputs  # the DTensors, each an Unwrapped
+    cdef bint records  # whether autograd does
+    cdef str reason  # to take the call apart
+
+    cdef inline int add_tensor(self, tensor) except -1:
+        cdef Unwrapped value = take_input(tensor)
+        self.reason = self.reason or write_input(self.key, value)
+        if self.reason is None:
+            for other in self.inputs:
+                if value.dtensor is not None and (<Unwrapped>other).dtensor is value.dtensor:
+                    self.reason = "a tensor is passed twice"
+            self.records |= value.requires_grad() and grad_mode() and not fusing.autograd_is_excluded()
+            self.inputs.append(value)
+        return 0
+
+    cdef inline int add(self, const IValue& argument) except -1:
+        cdef size_t i
+        if is_operand(argument):
+            if object_of(argument.toTensor()) == NULL or is_plain(object_of(argument.toTensor())):
+                self.reason = "a plain tensor is mixed with DTensors"
+                return 0
+            return self.add_tensor(<object>object_of(argument.toTensor()))
+        if argument.isNone() or (argument.isTensor() and not argument.toTensor().defined()):
+            self.key.push_back(NONE)
+        elif argument.isInt():
+            write_pair(self.key, INT, argument.toInt())
+        elif argument.isDouble():
+            write_pair(self.key, DOUBLE, bits_of(argument.toDouble()))
+        elif argument.isBool():
+            write_pair(self.key, BOOL, argument.toBool())
+        elif argument.isList():
+            write_pair(self.key, LIST, argument.toListRef().size())
+            for i in range(argument.toListRef().size()):
+                self.add(argument.toListRef()[i])
+        else:
+            self.reason = UNKEYABLE
+        return 0
+
+    cdef inline CompositePlan find_plan(self):
+        """The plan, if it may be replayed now. If not, and there is no `reason`, it has yet to be made."""
+        self.reason = reason_against_fusing(self.records) or self.reason
+        cdef CompositePlan plan = <CompositePlan>plans.get(self.key) if self.reason is None else None
+        if plan is not None:
+            self.reason = plan.reason_against_now()
+        return plan if self.reason is None else None
+
+
+cdef inline CompositeLookup look_up(Composite composite):
+    cdef CompositeLookup lookup = CompositeLookup.__new__(CompositeLookup)
+    lookup.composite, lookup.inputs = composite, []
+    write_pair(lookup.key, COMPOSITE_KEY, <int64_t>composite.op)
+    write_thread_state(lookup.key)
+    return lookup
+
+
+cdef int serve_composite(kept, const fusing.Onward& onward, Stack* stack) except -1:
+    cdef Composite composite = <Composite>kept
+    cdef size_t i, count = shim.argument_count(composite.op[0])
+    cdef shim.OneCall one_call
+    cdef Recording outer = current_recording()
+    cdef CompositeLookup lookup = look_up(composite)
+    take_back_calls()
+    for i in range(stack.size() - count, stack.size()):
+        lookup.add(stack[0][i])
+    if outer is not None:  # which needs to hear the parts
+        outer.is_spoilt |= not skips_only_torchs_kernel(outer, lookup)
+        return 0
+    cdef CompositePlan plan = lookup.find_plan()
+    if lookup.reason is not None:
+        return composite.counters.take_apart(lookup.reason)
+    one_call.enter()
+    composite.counters.count(HIT)
+    if plan is None:
+        return record_composite(lookup, onward, stack)
+    result = replay_composite(plan, lookup.inputs).wrap()
+    stack.resize(stack.size() - count)
+    stack.push_back(IValue(tensor_of(<PyObject*>result)))
+    return 1
+
+
+cdef Unwrapped replay_composite(CompositePlan plan, list inputs):
+    cdef vector[Tensor] values
+    cdef Unwrapped value
+    values.reserve(plan.tape.mesh_inputs.size())
+    for value in inputs:
+        values.push_back(tensor_of(<PyObject*>value.local))
+    meshes = [value.mesh for value in inputs]
+    if verifying:
+        plan.tape.verify(meshes)
+        if plan.derivative is not None:
+            call_python(verify_derivative, (plan.derivative,))
+    plan.tape.run(values, meshes)
+    cdef Unwrapped result = plan.tape.take_result(0, values, meshes)
+    if plan.derivative is not None:
+        add_node(plan, inputs, meshes, values, result)
+    return result
+
+
+cdef int record_composite(CompositeLookup lookup, const fusing.Onward& onward, Stack* stack) except -1:
+    cdef Recording recording = Recording(lookup.records)
+    cdef CompositePlan plan = CompositePlan.__new__(CompositePlan)
+    cdef vector[Tensor] results
+    cdef vector[int] kept
+    cdef Unwrapped value
+    for value in lookup.inputs:
+        # Holding the inputs to the end saves taking the GIL to let go of them.
+        kept.push_back(kept.size())
+        recording.add_input(value)
+        recording.is_spoilt |= not matches_its_spec(value)
+    recording.is_spoilt |= not skips_only_torchs_kernel(recording, lookup)
+    plan.specs = recording.specs.copy()
+    cdef int64_t began = epoch
+    recording.start()
+    try:
+        (<fusing.Onward*>&onward).call_without_gil(stack)
+    finally:
+        recording.stop()
+    results.push_back(stack.back().toTensor())
+    if not recording.end_with(results) or results[0].requires_grad() != lookup.records:
+        lookup.composite.counters.take_apart(NOT_RECORDED)
+        return 1
+    if lookup.records:
+        plan.read_derivative(recording, lookup.inputs)
+    kept.insert(kept.end(), plan.saved.begin(), plan.saved.end())
+    plan.tape = recording.finish(kept)
+    if began == epoch:
+        plans.put(lookup.key, plan)
+    return 1
+
+
+cdef bint skips_only_torchs_kernel(Recording recording, CompositeLookup lookup) except -1:
+    if not lookup.inputs:
+        return False
+    return recording.tape.skipped.add(lookup.composite.op, tensor_of(<PyObject*>(<Unwrapped>lookup.inputs[0]).dtensor))

@@ -1,0 +1,179 @@
+# One call of a layer: a module whose only hooks are those of torch's parallel styles.
+#
+# Nothing about the module is cached, so a hook, a patch or a new parameter takes effect at the next call.
+
+cdef Composite linear_composite
+cdef dict module_globals, functional_globals
+cdef object stock_linear, no_torch_function
+cdef object generic_getattribute = object.__getattribute__
+cdef str PRE_HOOKS, HOOKS, PRE_HOOKS_WITH_KWARGS, HOOKS_WITH_KWARGS, PARAMETERS, CALL_IMPL, COMPILED_CALL
+cdef str GLOBAL_HOOKS, GLOBAL_HOOKS_WITH_KWARGS
+cdef tuple OTHER_HOOKS, ALL_GLOBAL_HOOKS
+
+
+cdef int bind_modules(layers, Composite linear) except -1:
+    global linear_composite, module_globals, functional_globals, stock_linear, no_torch_function, our_module_call
+    global PRE_HOOKS, HOOKS, PRE_HOOKS_WITH_KWARGS, HOOKS_WITH_KWARGS, PARAMETERS, CALL_IMPL, COMPILED_CALL
+    global GLOBAL_HOOKS, GLOBAL_HOOKS_WITH_KWARGS, OTHER_HOOKS, ALL_GLOBAL_HOOKS
+    bind_styles(layers)
+    names, nn = torch_names, torch_names.torch.nn
+    linear_composite, module_globals, functional_globals = linear, vars(nn.modules.module), vars(nn.functional)
+    stock_linear, no_torch_function = names.linear, names.no_torch_function
+    PRE_HOOKS, HOOKS, PRE_HOOKS_WITH_KWARGS, HOOKS_WITH_KWARGS = names.FORWARD_HOOKS
+    PARAMETERS, CALL_IMPL, COMPILED_CALL = names.PARAMETERS, names.CALL_IMPL, names.COMPILED_CALL
+    GLOBAL_HOOKS, GLOBAL_HOOKS_WITH_KWARGS = names.GLOBAL_FORWARD_HOOKS
+    OTHER_HOOKS, ALL_GLOBAL_HOOKS = names.OTHER_HOOKS, names.ALL_GLOBAL_HOOKS
+    fusing.generic_call, our_module_call = (<PyTypeObject*>layers.AnyCallable).tp_call, <ternaryfunc>call_module
+    return 0
+
+
+cdef object call_module(module, PyObject* args, PyObject* kwargs):
+    cdef dict fields
+    cdef list before, after
+    if shim.switched_on:
+        fields = shim.PyObject_GenericGetDict(module, NULL)
+        pre_hooks, hooks = fields.get(PRE_HOOKS), fields.get(HOOKS)
+        if isinstance(pre_hooks, dict) and isinstance(hooks, dict) and (PyDict_Size(pre_hooks) or PyDict_Size(hooks)):
+            before, after = read_hooks(pre_hooks, fields.get(PRE_HOOKS_WITH_KWARGS), True), read_hooks(hooks, None, False)
+            if is_layer(module, fields, before, after):
+                keywords = (<dict>kwargs).copy() if kwargs else {}
+                return call_layer(module, fields, before, after, <tuple>args, keywords)
+    return fusing.call_generically(module, args, kwargs)
+
+
+cdef inline list read_hooks(hooks, with_kwargs, bint for_input):
+    """A Hook for each of a style's, and None for any other."""
+    cdef Py_ssize_t position = 0
+    cdef PyObject* key
+    cdef PyObject* function
+    if PyDict_Size(hooks) > 1:  # an OrderedDict keeps its order apart from the dict's
+        entries = list(hooks.items())
+    else:
+        entries = [(<object>key, <object>function)] if PyDict_Next(hooks, &position, &key, &function) else []
+    found = []
+    for identifier, given in entries:
+        hook = read_hook(given)
+        takes_kwargs = bool(with_kwargs) and identifier in with_kwargs
+        suits = hook is not None and hook.is_for_input() == for_input and takes_kwargs == (hook.role == PREPARE_KEYWORDS)
+        found.append(hook if suits else None)
+    return found
+
+
+cdef inline bint is_layer(module, dict fields, list before, list after) except -1:
+    cdef Hook hook, first = None
+    cdef bint has_others = False
+    for hook in before + after:
+        has_others |= hook is None
+        first = hook if first is None else first
+    if first is None or (fusing.frames_are_intercepted() and torch_names.eval_frame_callback() is not None):
+        return False
+    reason = "the module has other hooks" if has_others else reason_against_layer(module, fields)
+    if reason is not None:
+        first.counters().take_apart(reason)
+    return reason is None
+
+
+cdef inline str reason_against_layer(module, dict fields):
+    cdef PyTypeObject* kind = Py_TYPE(module)
+    for name in OTHER_HOOKS:
+        if fields.get(name, True):
+            return "the module has other hooks"
+    for name in ALL_GLOBAL_HOOKS:
+        if module_globals[name]:
+            return "there are global module hooks"
+    if fields.get(COMPILED_CALL) is not None or fusing.class_attribute(kind, COMPILED_CALL) != <PyObject*>None:
+        return "the module is compiled"
+    if (
+        role_of(fusing.class_attribute(kind, "__call__")) != MODULE_CALL
+        or role_of(fusing.class_attribute(kind, CALL_IMPL)) != MODULE_CALL_IMPL
+        or CALL_IMPL in fields
+        or fusing.class_attribute(kind, "__getattribute__") != <PyObject*>generic_getattribute
+        or fusing.class_attribute(shim.dtensor_type, "__torch_function__") != <PyObject*>no_torch_function
+        or bypassed_by_layers.any_patched()
+    ):
+        return PATCHED
+    if fusing.has_torch_function_mode():
+        return "a torch function mode is active"
+    return reason_against_fusing(False) or (GRAPH_IS_WATCHED if fusing.nodes_are_watched() else None)
+
+
+cdef object call_layer(module, dict fields, list before, list after, tuple args, dict kwargs):
+    cdef shim.OneCall one_call
+    cdef Hook hook
+    if not is_stock_linear(module, fields):
+        return call_other_layer(module, fields, before, after, args, kwargs)
+    one_call.enter()
+    (<Hook>(before or after)[0]).counters().count(HIT)
+    for hook in before:
+        args = run_input_hook(hook, module, args, kwargs)
+    result = try_linear(fields[PARAMETERS], args[0]) if len(args) == 1 and not kwargs else None
+    if result is None:
+        result = module.forward(*all_wrapped(args), **kwargs)
+    for hook in after:
+        result = run_output_hook(hook, module, result)
+    return wrapped(result)
+
+
+cdef inline bint is_stock_linear(module, dict fields) except -1:
+    """Whether its forward would only call torch's `linear` with two of its parameters."""
+    cdef PyTypeObject* kind = Py_TYPE(module)
+    return (
+        role_of(fusing.class_attribute(kind, "forward")) == LINEAR_FORWARD
+        and role_of(fusing.class_attribute(kind, "__getattr__")) == MODULE_GETATTR
+        and not (fusing.class_attribute(kind, "weight") or fusing.class_attribute(kind, "bias"))
+        and not ("forward" in fields or "weight" in fields or "bias" in fields)
+        and type(fields.get(PARAMETERS)) is dict
+        and functional_globals.get("linear") is stock_linear
+    )
+
+
+cdef inline Unwrapped try_linear(dict parameters, value):
+    """None if the op must go through the dispatcher, as it does to have its plan made."""
+    cdef CompositeLookup lookup = look_up(linear_composite)
+    lookup.add_tensor(value)
+    lookup.add_tensor(parameters.get("weight"))
+    bias = parameters.get("bias", UNSET)
+    if bias is None:
+        lookup.key.push_back(NONE)
+    else:
+        lookup.add_tensor(bias)
+    cdef CompositePlan plan = lookup.find_plan()
+    return None if plan is None else replay_composite(plan, lookup.inputs)
+
+
+cdef object call_other_layer(module, dict fields, list before, list after, tuple args, dict kwargs):
+    """Its forward is the user's, so the hooks before it and those after it each count as a call."""
+    hooks = fields[HOOKS]
+    cdef uint64_t version = shim.dict_version(<PyObject*>hooks)
+    forward = module.forward
+    args = run_input_hooks(before, module, args, kwargs)
+    result = forward(*args, **kwargs)
+    is_unchanged = fields.get(HOOKS) is hooks and shim.dict_version(<PyObject*>hooks) == version
+    if is_unchanged and not module_globals[GLOBAL_HOOKS] and shim.switched_on and not bypassed_by_layers.any_patched():
+        return run_output_hooks(after, module, result)
+    # The forward has changed what comes after it.
+    for identifier, hook in [*module_globals[GLOBAL_HOOKS].items(), *fields[HOOKS].items()]:
+        takes_kwargs = identifier in fields[HOOKS_WITH_KWARGS] or identifier in module_globals[GLOBAL_HOOKS_WITH_KWARGS]
+        given = hook(module, args, kwargs, result) if takes_kwargs else hook(module, args, result)
+        result = result if given is None else given
+    return result
+
+
+cdef tuple run_input_hooks(list hooks, module, tuple args, dict kwargs):
+    cdef shim.OneCall one_call
+    cdef Hook hook
+    one_call.enter()
+    for hook in hooks:
+        hook.counters().count(HIT)
+        args = run_input_hook(hook, module, args, kwargs)
+    return all_wrapped(args)
+
+
+cdef object run_output_hooks(list hooks, module, result):
+    cdef shim.OneCall one_call
+    cdef Hook hook
+    one_call.enter()
+    for hook in hooks:
+        hook.counters().count(HIT)
+        result = run_output_hook(hook, module, result)
+    return wrapped(result)

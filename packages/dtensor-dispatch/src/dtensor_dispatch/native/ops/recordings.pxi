@@ -1,0 +1,172 @@
+# Making a tape, by listening to the ops that this thread runs in the ordinary way. So torch takes a composite op
+# apart, and each part has the plan that it would have alone.
+
+cdef Py_ssize_t open_recordings = 0  # on any thread; saves each op a look at its own
+
+
+cdef inline Recording current_recording():
+    return <Recording>fusing.current_recording() if open_recordings and fusing.current_recording() else None
+
+
+@cython.final
+cdef class Recording:
+    cdef Tape tape
+    cdef fusing.TensorNumbers values  # by DTensor
+    cdef vector[int] viewed_inputs  # for each value, the input that it is or is a view of, or -1
+    cdef list specs  # for each value
+    cdef list parts  # the ops as the planner sees them, or None if it will not need to
+    cdef Py_ssize_t unheard  # ops that began, but were not replayed from a plan
+    cdef bint is_spoilt
+
+    def __cinit__(self, bint with_parts):
+        self.tape, self.specs, self.parts = Tape(), [], [] if with_parts else None
+
+    cdef int add_input(self, Unwrapped value) except -1:
+        cdef int number = len(self.specs)
+        self.values.set(tensor_of(<PyObject*>value.dtensor), self.add_value(value.spec, None, number, number))
+        return 0
+
+    cdef int add_value(self, spec, Output output, int mesh_input, int viewed_input) except -1:
+        self.specs.append(spec)
+        self.tape.outputs.append(output)
+        self.tape.mesh_inputs.push_back(mesh_input)
+        self.viewed_inputs.push_back(viewed_input)
+        return len(self.specs) - 1
+
+    cdef void start(self) noexcept:
+        global open_recordings
+        open_recordings += 1
+        (&fusing.current_recording())[0] = <PyObject*>self
+
+    cdef void stop(self) noexcept:
+        global open_recordings
+        open_recordings -= 1
+        (&fusing.current_recording())[0] = NULL
+
+    cdef int hear_decomposition(self, Signature signature) except -1:
+        function = signature.python_kernels.get(PYTHON_DECOMPOSITION)
+        self.unheard -= 1
+        self.is_spoilt |= function is not None and not str(getattr(function, "__module__", "")).startswith("torch.")
+        self.tape.signatures.append(signature)
+        self.tape.decompositions.append((signature, function))
+        return 0
+
+    cdef int hear(self, Signature signature, OpPlan plan, const Op& op, Call* call, Stack& results) except -1:
+        """An op has been replayed, and its results wrapped."""
+        cdef LocalCall local
+        cdef vector[int] operands
+        cdef size_t i
+        for i in range(call.operands.size()):
+            operands.push_back(self.value_of(&call.operands[i]))
+        if self.is_spoilt or not self.can_repeat(signature, plan, op, call, operands, results):
+            self.is_spoilt = True
+            return 0
+        self.unheard -= 1
+        self.tape.signatures.append(signature)
+        if verifying:
+            mesh_inputs = [self.tape.mesh_inputs[number] for number in operands]
+            self.tape.op_calls.append((plan, describe_call(signature, call, -1)._replace(meshes=None), mesh_inputs))
+
+        local.op, local.is_view = plan.local_op if plan.local_op else lasting_handle(op), signature.is_view
+        local.arguments.assign(call.arguments, call.arguments + call.count)
+        for i in range(operands.size()):
+            local.arguments[call.operands[i].argument] = IValue()
+            local.uses.push_back(Use(call.operands[i].argument, operands[i], False))
+            if plan.redistributions and plan.redistributions[i] is not None:
+                local.uses.back().value = self.add_redistribution(plan.redistributions[i], signature, operands[i])
+        plan.rewrite(local.arguments)
+        for i in range(results.size()):
+            local.results.push_back(self.add_result(signature, plan, i, operands[0], results[i]))
+        self.tape.calls.push_back(local)
+        if self.parts is not None:
+            arguments = [None if is_operand(call.arguments[i]) else shim.to_python(call.arguments[i])
+                         for i in range(call.count)]
+            places = {call.operands[i].argument: operands[i] for i in range(operands.size())}
+            self.parts.append(new_record(PartRecord, (signature.op, arguments, places, local.results)))
+        return 0
+
+    cdef int value_of(self, Operand* operand) except -2:
+        if operand.dtensor == NULL or operand.index >= 0:
+            return -1
+        cdef int value = self.values.get(tensor_of(operand.dtensor))
+        return value if value >= 0 and <PyObject*>self.specs[value] == operand.spec.get() else -1
+
+    cdef bint can_repeat(
+        self, Signature signature, OpPlan plan, const Op& op, Call* call, vector[int]& operands, Stack& results
+    ) except -1:
+        cdef size_t i
+        if operands.empty() or find(operands.begin(), operands.end(), -1) != operands.end():
+            return False
+        if not (op.operator_name().name.rfind(b"aten::", 0) == 0 and plan.record.cacheable):
+            return False
+        for i in range(results.size()):
+            if not (results[i].isTensor() or results[i].isNone()):
+                return False
+            # A write must land in a value of the tape's own.
+            if signature.returned[i] > 0 or (signature.returned[i] == 0 and self.viewed_inputs[operands[0]] >= 0):
+                return False
+        if not signature.unversioned.empty() or (plan.redistributions and signature.record.written):
+            return False
+        return self.tape.skipped.add(lasting_handle(op), tensor_of(call.operands[0].dtensor))
+
+    cdef int add_redistribution(self, redistribution, Signature signature, int source) except -1:
+        cdef LocalCall local
+        local.op, local.redistribution, local.is_view = <const Op*>NULL, len(self.tape.redistributions), False
+        local.arguments.resize(1)
+        local.uses.push_back(Use(0, source, False))
+        local.results.push_back(self.add_value(None, None, self.tape.mesh_inputs[source], -1))
+        self.tape.redistributions.append((redistribution, signature.counters))
+        self.tape.calls.push_back(local)
+        return local.results[0]
+
+    cdef int add_result(self, Signature signature, OpPlan plan, size_t index, int first, IValue& result) except -2:
+        cdef Output output = <Output>plan.outputs[index] if <Py_ssize_t>index < len(plan.outputs) else None
+        if output is None and signature.returned[index] == 0:
+            output = <Output>self.tape.outputs[first]
+        if output is None or not is_operand(result):
+            return -1
+        cdef int viewed = self.viewed_inputs[first] if signature.shares_version else -1
+        cdef int value = self.add_value(output.spec, output, self.tape.mesh_inputs[first], viewed)
+        self.values.set(result.toTensor(), value)
+        return value
+
+    cdef bint end_with(self, vector[Tensor]& results) except -1:
+        """Whether the tape does all that was done, and gives these DTensors, none of which is part of an input."""
+        cdef size_t i
+        cdef int value
+        for i in range(results.size()):
+            value = self.values.get(results[i]) if results[i].defined() else -1
+            if results[i].defined() and (value < 0 or self.viewed_inputs[value] >= 0):
+                return False
+            self.tape.results.push_back(value)
+        return not self.is_spoilt and self.unheard == 0
+
+    cdef Tape finish(self, vector[int] kept):
+        """Drop the views that nothing uses, and have each value freed at its last use, but for the results and `kept`."""
+        cdef vector[LocalCall]* calls = &self.tape.calls
+        cdef vector[char] needed
+        cdef LocalCall* call
+        cdef Py_ssize_t i, j
+        cdef bint has_result
+        needed.resize(len(self.specs))
+        kept.insert(kept.end(), self.tape.results.begin(), self.tape.results.end())
+        for value in kept:
+            if value >= 0:
+                needed[value] = True
+        for i in reversed(range(<Py_ssize_t>calls.size())):
+            call, has_result = &calls.at(i), False
+            for j in range(<Py_ssize_t>call.results.size()):
+                if call.results[j] >= 0 and not needed[call.results[j]]:
+                    call.results[j] = -1
+                has_result |= call.results[j] >= 0
+            if call.is_view and not has_result:
+                calls.erase(calls.begin() + i)
+                continue
+            for j in reversed(range(<Py_ssize_t>call.uses.size())):
+                call.uses[j].is_last = not needed[call.uses[j].value]
+                needed[call.uses[j].value] = True
+        return self.tape
+
+
+cdef inline const Op* lasting_handle(const Op& op) except NULL:
+    return shim.find_op(op.operator_name().name, op.operator_name().overload_name)
