@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import aot_glue
+import by_hand
 from llama import Llama, next_token_loss, sequence_parallel, tensor_parallel
 
 Work = Callable[[], object]
@@ -40,6 +41,7 @@ def ops(mesh: DeviceMesh) -> Iterator[Case]:
         "add": lambda x, _: x + x,
         "multiply by a number": lambda x, _: x * 0.5,
         "matmul": torch.mm,
+        "linear": F.linear,
         "view": lambda x, _: x.view(-1, 4, 2),
         "softmax": lambda x, _: x.softmax(1),
         "cat": lambda x, _: torch.cat([x, x], 1),
@@ -80,13 +82,20 @@ def _training(model: torch.nn.Module, lengths: Iterator[int], batch: int = 1) ->
     return step
 
 
+def _decoding(model: torch.nn.Module) -> Work:
+    return functools.partial(torch.no_grad()(model), torch.zeros(1, 1, dtype=torch.long))
+
+
 def steps(mesh: DeviceMesh) -> Iterator[Case]:
-    def case(name: str, shard: Callable[..., torch.nn.Module], width: int, length: int) -> Case:
-        models = Llama(width, share=mesh.size()), shard(Llama(width), mesh)
-        return Case(name, *(_training(model, itertools.repeat(length)) for model in models))
+    def case(name: str, shard: Callable[..., torch.nn.Module], width: int, length: int | None) -> Case:
+        rewritten = getattr(by_hand, shard.__name__)(Llama(width, share=mesh.size()), mesh)
+        models = Llama(width, share=mesh.size()), shard(Llama(width), mesh), rewritten
+        works = [_training(model, itertools.repeat(length)) if length else _decoding(model) for model in models]
+        return Case(name, plain=works[0], stock=works[1], by_hand=works[2])
 
     yield case("tensor parallel, width 64", tensor_parallel, 64, 16)
     yield case("sequence parallel, width 64", sequence_parallel, 64, 16)
+    yield case("one token, width 64", tensor_parallel, 64, None)
     yield case("tensor parallel, width 256", tensor_parallel, 256, 64)
     yield case("tensor parallel, width 1024", tensor_parallel, 1024, 128)
 

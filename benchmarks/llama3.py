@@ -2,16 +2,15 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import DynamicCache, LlamaConfig, LlamaModel
 
+from by_hand import all_reduce, follow, keep
 from cases import Case, Work
 
 RANKS = 8
@@ -20,23 +19,6 @@ TRAINING_LENGTHS = (512, 2048, 8192)
 CONTEXT = 1024  # the tokens before the one that is decoded
 COLUMNS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
 ROWS = ("self_attn.o_proj", "mlp.down_proj")
-
-
-class Reduce(torch.autograd.Function):
-    """An all-reduce in the forward or in the backward, and nothing in the other."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, group: dist.ProcessGroup, in_forward: bool) -> torch.Tensor:
-        ctx.group, ctx.in_forward = group, in_forward
-        if in_forward:
-            dist.all_reduce(x, group=group)
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        if not ctx.in_forward:
-            dist.all_reduce(grad, group=ctx.group)
-        return grad, None, None
 
 
 def empty_model(share: int) -> nn.Module:
@@ -59,16 +41,12 @@ def with_dtensor(mesh: DeviceMesh) -> nn.Module:
 
 
 def by_hand(mesh: DeviceMesh) -> nn.Module:
-    """What people write when they leave DTensor: plain tensors, and four all-reduces in place for each layer."""
-    model, group = empty_model(mesh.size()), mesh.get_group()
-
-    def reduce_after(module: nn.Module, in_forward: bool) -> None:
-        inner = module.forward
-        module.forward = lambda x: Reduce.apply(inner(x), group, in_forward)
-
+    model = empty_model(mesh.size())
     for layer in model.layers:
-        for name in ("input_layernorm", "post_attention_layernorm", *ROWS):
-            reduce_after(layer.get_submodule(name), in_forward=name in ROWS)
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            follow(layer.get_submodule(name), mesh, keep, all_reduce)
+        for name in ROWS:
+            follow(layer.get_submodule(name), mesh, all_reduce, keep)
     return model
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 HERE = Path(__file__).parent
 SUITES = ("ops", "boundary", "optimizers", "steps", "new shapes", "compiled calls", "steps on gloo", "memory")
+VARIANTS = ("plain", "stock", "ours", "by hand", "spmd-types")
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1")
 
 
@@ -30,7 +31,7 @@ def rows_of(suite: str) -> Iterator[dict[str, Any]]:
 
 def table_row(row: dict[str, Any]) -> str:
     times = row["microseconds"]
-    cells = [f"{times[name]:,.1f}" if name in times else "" for name in ("plain", "stock", "ours", "spmd-types")]
+    cells = [f"{times[name]:,.1f}" if name in times else "" for name in VARIANTS]
     return f"| {' | '.join([row['suite'], row['case'], *cells])} | {times['stock'] / times['ours']:.1f} |"
 
 
@@ -69,8 +70,8 @@ def run_on_cpu(folder: Path) -> None:
     lines = [
         "# Benchmark results",
         f"\nWritten by `nox -s bench` on {machine()}. Times are microseconds for one call.\n",
-        "| Suite | Case | Plain tensors | Stock | Ours | spmd-types | Times faster than stock |",
-        "|---|---|--:|--:|--:|--:|--:|",
+        "| Suite | Case | Plain tensors | Stock | Ours | By hand | spmd-types | Times faster than stock |",
+        "|---|---|--:|--:|--:|--:|--:|--:|",
         *map(table_row, timed),
         f"\nAfter 10,000 distinct shapes, another 100,000 raise peak memory by {memory['MiB']:.0f} MiB.",
     ]

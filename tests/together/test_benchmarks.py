@@ -23,3 +23,23 @@ def test_the_gpu_benchmarks_hand_written_model_does_the_same_work(mesh):
         llama3.training(model, 4)()
         llama3.token(model)()
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+@on_ranks(2)
+def test_the_hand_written_models_of_the_step_rows_do_the_same_work(mesh):
+    sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples")]
+    import by_hand
+    import llama
+
+    tokens = torch.arange(9)[None]
+    for name in ("tensor_parallel", "sequence_parallel"):
+        sharded = getattr(llama, name)(llama.Llama(32, layers=2), mesh)
+        rewritten = getattr(by_hand, name)(llama.Llama(32, layers=2, share=2), mesh)
+        with torch.no_grad():
+            for source, target in zip(sharded.parameters(), rewritten.parameters(), strict=True):
+                is_whole = hasattr(source, "full_tensor") and source.shape == target.shape
+                target.copy_(source.full_tensor() if is_whole else getattr(source, "_local_tensor", source))
+        losses = [llama.next_token_loss(model, tokens) for model in (sharded, rewritten)]
+        torch.autograd.backward(losses)
+        grads = [model.layers[0].attention.query.weight.grad for model in (sharded, rewritten)]
+        torch.testing.assert_close((losses[0], grads[0].to_local()), (losses[1], grads[1]))
