@@ -8,7 +8,7 @@ from libtorch cimport Ints, Op, Stack, Tensor
 from shim cimport Direction
 
 
-cdef extern from "shim/python.h" namespace "shim":
+cdef extern from "shim/python.h" namespace "shim" nogil:
     void set_python_error()
 
 
@@ -54,7 +54,8 @@ cdef extern from "shim/composite.h" namespace "shim":
         void call_without_gil(Stack*) except +set_python_error
 
     cdef cppclass SkippedKernels:
-        bint add(const Op*, const Tensor&) except +set_python_error
+        bint add_autograd(const Op*, const Tensor&) except +set_python_error
+        bint add_backend(const Op*, const Tensor&) except +set_python_error
         bint are_torchs() except +set_python_error
 
     cdef cppclass TensorNumbers:
@@ -72,6 +73,14 @@ cdef extern from "shim/composite.h" namespace "shim":
     bint autograd_is_excluded()
     bint is_profiling()
     PyObject*& current_recording()
+
+
+cdef extern from "shim/views.h" namespace "shim" nogil:
+    cdef cppclass KnownView:
+        bint learn(const Tensor&, const Tensor&) except +set_python_error
+        void forget()
+        bint fits(const Tensor&) except +set_python_error
+        Tensor of(const Tensor&) except +set_python_error
 
 
 cdef extern from "shim/modules.h" namespace "shim":

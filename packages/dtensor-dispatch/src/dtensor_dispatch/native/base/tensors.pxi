@@ -20,6 +20,10 @@ cdef inline int check_local(local) except -1:
     return 0
 
 
+cdef inline object view_of(local):
+    return shim.THPVariable_Wrap(shim.view_of(tensor_of(<PyObject*>local)))
+
+
 cdef inline void set_slot(PyObject* owner, Py_ssize_t offset, value) noexcept:
     cdef PyObject** place = &slot(owner, offset)
     cdef PyObject* before = place[0]

@@ -10,6 +10,7 @@ cdef class Unwrapped:
     # Until there is a DTensor.
     cdef Output output
     cdef bint shares_spec  # with other results of the same plan
+    cdef bint owes_view  # `local` is still the user's tensor, of which from_local has put off making a view
     cdef fusing.PendingNode node
     cdef list later_plans  # if that is a composite op's node, the boundary plans whose backward it runs too
 
@@ -20,10 +21,16 @@ cdef class Unwrapped:
         return self.dtensor
 
     cdef inline object wrap_with(self, torch_spec):
-        self.dtensor = self.output.wrap(self.local, torch_spec)
+        self.dtensor = self.output.wrap(self.own_local(), torch_spec)
         self.node.attach(tensor_of(<PyObject*>self.dtensor))
         self.later_plans = None
         return self.dtensor
+
+    cdef inline object own_local(self):
+        """For whoever keeps it, and must not see the user change its shape or its storage."""
+        if self.owes_view:
+            self.local, self.owes_view = view_of(self.local), False
+        return self.local
 
     cdef inline bint requires_grad(self) noexcept:
         return self.node.exists() if self.dtensor is None else tensor_of(<PyObject*>self.dtensor).requires_grad()

@@ -62,7 +62,11 @@ cdef Unwrapped try_from_local(local, mesh, placements, shape, stride, grad_place
 
     from_local_counters.count(HIT)
     profiled.enter("_FromTorchTensor")
-    cdef Unwrapped result = result_of(plan.output, view_of(local), mesh)
+    cdef Unwrapped result = result_of(plan.output, local, mesh)
+    result.owes_view = True
+    if not (plan.view_keeps_strides and is_plain(<PyObject*>local)) or fusing.is_profiling():
+        view = result.own_local()
+        plan.view_keeps_strides = tensor_of(<PyObject*>view).strides().equals(tensor_of(<PyObject*>local).strides())
     if records_grad(tensor_of(<PyObject*>local)):
         plan.direction = shim.FROM_LOCAL
         result.node = fusing.boundary_node(shim.FROM_LOCAL, fusing.edge_from(tensor_of(<PyObject*>local)), plan, mesh)
@@ -140,7 +144,7 @@ cdef object unwrap_recording(value, grad_placements):
 
     to_local_counters.count(HIT)
     profiled.enter("_ToTorchTensor")
-    view = view_of(source.local)
+    view = view_of(source.own_local())
     if plan is not None:
         node = node_after(source, shim.TO_LOCAL, plan, source.mesh)
         node.attach(tensor_of(<PyObject*>view))
@@ -192,7 +196,7 @@ cdef Unwrapped try_redistribute(value, mesh, placements, bint async_op, forward_
 
     redistribute_counters.count(HIT)
     profiled.enter("Redistribute")
-    local = plan.run(source.local, mesh, not async_op)
+    local = plan.run(source.own_local(), mesh, not async_op)
     cdef Unwrapped result = result_of(plan.output, local, mesh, plan.keeps_spec and source.shares_spec)
     if grad_mode() and source.requires_grad():
         result.node, result.later_plans = node_after(source, shim.REDISTRIBUTE, plan, mesh), source.later_plans

@@ -42,7 +42,3 @@ cdef inline bint records_grad(const Tensor& tensor) noexcept:
 
 cdef inline object local_of(dtensor):
     return <object>slot(<PyObject*>dtensor, LOCAL_SLOT)
-
-
-cdef inline object view_of(local):
-    return shim.THPVariable_Wrap(shim.view_of(tensor_of(<PyObject*>local)))

@@ -11,6 +11,7 @@ cdef class BoundaryPlan(CacheEntry):
     cdef Redistribution redistribution
     cdef Output output
     cdef bint keeps_spec, async_op
+    cdef bint view_keeps_strides  # of from_local, once that has been seen
     cdef shim.Direction direction
 
     def __cinit__(self, answer, spec, mesh):

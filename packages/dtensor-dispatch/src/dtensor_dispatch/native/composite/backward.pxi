@@ -36,6 +36,8 @@ cdef int add_node(CompositePlan plan, list inputs, list meshes, vector[Tensor]& 
         edges.push_back((<Unwrapped>inputs[plan.edges[i]]).edge())
     cdef fusing.CompositeNode* node = fusing.make_composite_node(result.node, edges, history)
     for i in range(plan.saved.size()):
+        if plan.saved[i] == plan.saved_sources[i]:
+            values[plan.saved[i]] = shim.checked_tensor((<Unwrapped>inputs[plan.saved[i]]).own_local())
         source = None if plan.saved_sources[i] < 0 else (<Unwrapped>inputs[plan.saved_sources[i]]).dtensor
         node.save(values[plan.saved[i]], <Tensor*>NULL if source is None else &tensor_of(<PyObject*>source))
     return 0

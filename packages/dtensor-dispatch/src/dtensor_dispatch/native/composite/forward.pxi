@@ -142,4 +142,5 @@ cdef int record_composite(CompositeLookup lookup, const fusing.Onward& onward, S
 cdef bint skips_only_torchs_kernel(Recording recording, CompositeLookup lookup) except -1:
     if not lookup.inputs:
         return False
-    return recording.tape.skipped.add(lookup.composite.op, tensor_of(<PyObject*>(<Unwrapped>lookup.inputs[0]).dtensor))
+    first = (<Unwrapped>lookup.inputs[0]).dtensor
+    return recording.tape.skipped.add_autograd(lookup.composite.op, tensor_of(<PyObject*>first))

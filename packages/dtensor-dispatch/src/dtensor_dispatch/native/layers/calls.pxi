@@ -34,7 +34,8 @@ cdef object call_module(module, PyObject* args, PyObject* kwargs):
         fields = shim.PyObject_GenericGetDict(module, NULL)
         pre_hooks, hooks = fields.get(PRE_HOOKS), fields.get(HOOKS)
         if isinstance(pre_hooks, dict) and isinstance(hooks, dict) and (PyDict_Size(pre_hooks) or PyDict_Size(hooks)):
-            before, after = read_hooks(pre_hooks, fields.get(PRE_HOOKS_WITH_KWARGS), True), read_hooks(hooks, None, False)
+            before = read_hooks(pre_hooks, fields.get(PRE_HOOKS_WITH_KWARGS), True)
+            after = read_hooks(hooks, None, False)
             if is_layer(module, fields, before, after):
                 keywords = (<dict>kwargs).copy() if kwargs else {}
                 return call_layer(module, fields, before, after, <tuple>args, keywords)
@@ -46,17 +47,18 @@ cdef inline list read_hooks(hooks, with_kwargs, bint for_input):
     cdef Py_ssize_t position = 0
     cdef PyObject* key
     cdef PyObject* function
-    if PyDict_Size(hooks) > 1:  # an OrderedDict keeps its order apart from the dict's
-        entries = list(hooks.items())
-    else:
-        entries = [(<object>key, <object>function)] if PyDict_Next(hooks, &position, &key, &function) else []
-    found = []
-    for identifier, given in entries:
-        hook = read_hook(given)
-        takes_kwargs = bool(with_kwargs) and identifier in with_kwargs
-        suits = hook is not None and hook.is_for_input() == for_input and takes_kwargs == (hook.role == PREPARE_KEYWORDS)
-        found.append(hook if suits else None)
-    return found
+    if PyDict_Size(hooks) == 1 and PyDict_Next(hooks, &position, &key, &function):
+        return [read_entry(<object>key, <object>function, with_kwargs, for_input)]
+    # An OrderedDict keeps its order apart from the dict's.
+    return [read_entry(identifier, given, with_kwargs, for_input) for identifier, given in list(hooks.items())]
+
+
+cdef inline Hook read_entry(identifier, function, with_kwargs, bint for_input):
+    cdef Hook hook = read_hook(function)
+    if hook is None or hook.is_for_input() != for_input:
+        return None
+    cdef bint takes_kwargs = with_kwargs is not None and identifier in with_kwargs
+    return hook if takes_kwargs == (hook.role == PREPARE_KEYWORDS) else None
 
 
 cdef inline bint is_layer(module, dict fields, list before, list after) except -1:

@@ -115,7 +115,7 @@ cdef inline object redistributed(value, placements, bint async_op):
 cdef inline object made_local(value):
     local = None
     if type(value) is Unwrapped and (<Unwrapped>value).dtensor is None:
-        local = unwrap_recording(value, None) if grad_mode() else (<Unwrapped>value).local
+        local = unwrap_recording(value, None) if grad_mode() else (<Unwrapped>value).own_local()
     return wrapped(value).to_local() if local is None else local
 
 

@@ -47,7 +47,7 @@ cdef class Recording:
         function = signature.python_kernels.get(PYTHON_DECOMPOSITION)
         self.unheard -= 1
         self.is_spoilt |= function is not None and not str(getattr(function, "__module__", "")).startswith("torch.")
-        self.tape.signatures.append(signature)
+        self.tape.add_signature(signature)
         self.tape.decompositions.append((signature, function))
         return 0
 
@@ -62,7 +62,7 @@ cdef class Recording:
             self.is_spoilt = True
             return 0
         self.unheard -= 1
-        self.tape.signatures.append(signature)
+        self.tape.add_signature(signature)
         if verifying:
             mesh_inputs = [self.tape.mesh_inputs[number] for number in operands]
             self.tape.op_calls.append((plan, describe_call(signature, call, -1)._replace(meshes=None), mesh_inputs))
@@ -77,12 +77,22 @@ cdef class Recording:
         plan.rewrite(local.arguments)
         for i in range(results.size()):
             local.results.push_back(self.add_result(signature, plan, i, operands[0], results[i]))
+        if not plan.redistributions and (signature.is_view or local.op == unsafe_view_op):
+            self.learn_view(&local, call.operands[0].local, results)
         self.tape.calls.push_back(local)
         if self.parts is not None:
             arguments = [None if is_operand(call.arguments[i]) else shim.to_python(call.arguments[i])
                          for i in range(call.count)]
             places = {call.operands[i].argument: operands[i] for i in range(operands.size())}
             self.parts.append(new_record(PartRecord, (signature.op, arguments, places, local.results)))
+        return 0
+
+    cdef int learn_view(self, LocalCall* local, const Tensor& base, Stack& results) except -1:
+        if local.uses.size() != 1 or local.results.size() != 1 or local.results[0] < 0:
+            return 0
+        cdef PyObject* view = slot(object_of(results[0].toTensor()), LOCAL_SLOT)
+        if local.view.learn(base, tensor_of(view)) and not self.tape.skipped.add_backend(local.op, base):
+            local.view.forget()
         return 0
 
     cdef int value_of(self, Operand* operand) except -2:
@@ -107,7 +117,7 @@ cdef class Recording:
                 return False
         if not signature.unversioned.empty() or (plan.redistributions and signature.record.written):
             return False
-        return self.tape.skipped.add(lasting_handle(op), tensor_of(call.operands[0].dtensor))
+        return self.tape.skipped.add_autograd(lasting_handle(op), tensor_of(call.operands[0].dtensor))
 
     cdef int add_redistribution(self, redistribution, Signature signature, int source) except -1:
         cdef LocalCall local
@@ -142,7 +152,7 @@ cdef class Recording:
         return not self.is_spoilt and self.unheard == 0
 
     cdef Tape finish(self, vector[int] kept):
-        """Drop the views that nothing uses, and have each value freed at its last use, but for the results and `kept`."""
+        """Drop unused views, and have each value freed at its last use, but for the results and `kept`."""
         cdef vector[LocalCall]* calls = &self.tape.calls
         cdef vector[char] needed
         cdef LocalCall* call
@@ -159,6 +169,8 @@ cdef class Recording:
                 if call.results[j] >= 0 and not needed[call.results[j]]:
                     call.results[j] = -1
                 has_result |= call.results[j] >= 0
+            if not has_result:
+                call.view.forget()
             if call.is_view and not has_result:
                 calls.erase(calls.begin() + i)
                 continue

@@ -15,6 +15,7 @@ cdef cppclass LocalCall:
     vector[Use] uses
     vector[int] results  # -1 for one that nothing needs
     bint is_view
+    fusing.KnownView view
 
 
 @cython.final
@@ -33,6 +34,11 @@ cdef class Tape:
 
     def __cinit__(self):
         self.outputs, self.redistributions, self.signatures, self.decompositions, self.op_calls = [], [], [], [], []
+
+    cdef int add_signature(self, Signature signature) except -1:
+        if signature not in self.signatures:
+            self.signatures.append(signature)
+        return 0
 
     cdef inline str reason_against_now(self):
         cdef Signature signature
@@ -70,6 +76,12 @@ cdef class Tape:
         stack.reserve(8)
         for i in range(self.calls.size()):
             call = &self.calls[i]
+            use = &call.uses[0]
+            if call.view.fits(values[use.value]):
+                values[call.results[0]] = call.view.of(values[use.value])
+                if use.is_last:
+                    values[use.value] = Tensor()
+                continue
             stack.assign(call.arguments.begin(), call.arguments.end())
             for j in range(call.uses.size()):
                 use = &call.uses[j]

@@ -77,20 +77,16 @@ inline void install_composite_kernel(const Op& op, PyObject* composite) {
   }
 }
 
-// The autograd kernels that a tape goes past, each of which must stay torch's own. Needs the GIL.
+// The kernels that a tape goes past, each of which must stay torch's own. Needs the GIL.
 class SkippedKernels {
  public:
-  // False if this one is someone else's already.
-  bool add(const Op* op, const at::Tensor& operand) {
-    if (below_autograd_) {
-      return true;
-    }
-    const c10::DispatchKey key = c10::getAutogradKeyFromBackend(operand.key_set().highestBackendKey());
-    const c10::KernelFunction* own = torchs_kernel(op, key);
-    if (own) {
-      watched_.push_back({op, c10::DispatchKeySet(key), own});
-    }
-    return own && watched_.back().holds();
+  // Both return false, and watch nothing, if the kernel is someone else's already.
+  bool add_autograd(const Op* op, const at::Tensor& operand) {
+    return below_autograd_ || add(op, c10::getAutogradKeyFromBackend(operand.key_set().highestBackendKey()));
+  }
+
+  bool add_backend(const Op* op, const at::Tensor& local) {
+    return add(op, c10::DispatchKey::BackendSelect) && add(op, local.options().computeDispatchKey());
   }
 
   bool are_torchs() const { return std::ranges::all_of(watched_, &Watched::holds); }
@@ -103,6 +99,17 @@ class SkippedKernels {
     bool holds() const { return kernel_for(*op, keys)._equalsBoxedAndUnboxed(*own); }
   };
 
+  bool add(const Op* op, c10::DispatchKey key) {
+    const Watched kernel{op, c10::DispatchKeySet(key), torchs_kernel(op, key)};
+    if (!kernel.own || !kernel.holds()) {
+      return false;
+    }
+    if (std::ranges::find(watched_, kernel.own, &Watched::own) == watched_.end()) {
+      watched_.push_back(kernel);
+    }
+    return true;
+  }
+
   // Null if it has not been seen yet. A kernel's description names the file that registered it.
   static const c10::KernelFunction* torchs_kernel(const Op* op, c10::DispatchKey key) {
     static auto& known = *new std::map<std::pair<const Op*, c10::DispatchKey>, c10::KernelFunction>;
@@ -110,7 +117,8 @@ class SkippedKernels {
       return &found->second;
     }
     const std::string origin = op->getComputedKernelForDispatchKey(key).debug();
-    if (origin.find("/VariableType") == origin.npos && origin.find("/RegisterCompositeImplicitAutograd") == origin.npos) {
+    constexpr std::array files{"/VariableType", "/ATen/Register", "/BackendSelectFallbackKernel"};
+    if (std::ranges::none_of(files, [&](const char* file) { return origin.find(file) != origin.npos; })) {
       return nullptr;
     }
     return &known.try_emplace({op, key}, kernel_for(*op, c10::DispatchKeySet(key))).first->second;

@@ -1,0 +1,49 @@
+// Making a view again without the dispatcher, which costs several times what the view does.
+#pragma once
+
+#include "wrapper.h"
+
+namespace shim {
+
+// What a view op made of one tensor. It makes the same of any other that has the same geometry.
+class KnownView {
+ public:
+  // False for anything but an ordinary alias on the CPU or CUDA. Other backends may keep more in a tensor.
+  bool learn(const at::Tensor& base, const at::Tensor& view) {
+    is_known_ = is_dense(base) && (base.is_cpu() || base.is_cuda()) && !base.is_quantized() && is_dense(view) &&
+                view.key_set() == base.key_set() && view.dtype() == base.dtype() && view.is_alias_of(base) &&
+                view.storage_offset() == base.storage_offset();
+    if (is_known_) {
+      keys_ = base.key_set();
+      base_sizes_ = base.sizes(), base_strides_ = base.strides(), sizes_ = view.sizes(), strides_ = view.strides();
+    }
+    return is_known_;
+  }
+
+  void forget() { is_known_ = false; }
+
+  bool fits(const at::Tensor& base) const {
+    return is_known_ && base.key_set() == keys_ && base.sizes().equals(base_sizes_) &&
+           base.strides().equals(base_strides_) && is_in_bounds(base);
+  }
+
+  at::Tensor of(const at::Tensor& base) const {
+    auto view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(base.storage()), keys_,
+                                                         base.dtype());
+    view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes_, strides_, base.storage_offset());
+    return view;
+  }
+
+ private:
+  // Not so once its storage has been freed, as FSDP does to a parameter's. torch's own views then raise.
+  static bool is_in_bounds(const at::Tensor& base) {
+    return base.storage().nbytes() >=
+           at::detail::computeStorageNbytes(base.sizes(), base.strides(), base.itemsize(), base.storage_offset());
+  }
+
+  bool is_known_ = false;
+  c10::DispatchKeySet keys_;
+  at::DimVector base_sizes_, base_strides_, sizes_, strides_;
+};
+
+}  // namespace shim
