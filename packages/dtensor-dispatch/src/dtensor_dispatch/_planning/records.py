@@ -111,6 +111,7 @@ class BoundaryPlan(NamedTuple):
     cast_after: torch.dtype | None = None
     keeps_spec: bool = False  # the result shares the input's DTensorSpec
     async_op: bool = False
+    returns_locally: bool = False  # the backward of a redistribute needs no collective for the gradient of `to_local`
     backward: BoundaryBackward | None = None
     fallback_reason: str | None = None
     cacheable: bool = True

@@ -62,6 +62,7 @@ include "boundary/forward.pxi"
 include "boundary/backward.pxi"
 
 include "composite/plans.pxi"
+include "composite/histories.pxi"
 include "composite/forward.pxi"
 include "composite/backward.pxi"
 

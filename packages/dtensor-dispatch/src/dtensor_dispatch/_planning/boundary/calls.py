@@ -70,17 +70,19 @@ class RedistributeCall(NamedTuple):
         target = _layout(mesh, _without_negative_dims(placements, len(spec.shape)))
         if target.mesh is not spec.layout.mesh:
             return BoundaryPlan(fallback_reason="the tensor lies on another mesh")
-        changes = zip(spec.layout.placements, target.placements, strict=True)
+        changes = list(zip(spec.layout.placements, target.placements, strict=True))
         if any(_is_partial(new) and new is not old for old, new in changes):
             return BoundaryPlan(fallback_reason="a placement would become Partial")
         cast = None if forward_dtype in (None, dtype) else forward_dtype
         current = _cast(spec, cast)
         transfer_dtype = dtype if _torch.REDISTRIBUTE_IGNORES_BACKWARD_DTYPE else backward_dtype or dtype
         backward = _RedistributeBackward(current, async_op, transfer_dtype, dtype)
+        is_local = all(new is old or (_is_partial(old) and isinstance(new, Replicate)) for old, new in changes)
+        plan = BoundaryPlan(current, cast, async_op=async_op, returns_locally=is_local, backward=backward)
         if target.placements == current.layout.placements:
-            return BoundaryPlan(current, cast, keeps_spec=cast is None, async_op=async_op, backward=backward)
+            return plan._replace(keeps_spec=cast is None)
         output = Spec(target, current.shape, current.stride, current.dtype)
-        return BoundaryPlan(output, cast, Redistribution(current, target), async_op=async_op, backward=backward)
+        return plan._replace(output=output, redistribution=Redistribution(current, target))
 
 
 class BackwardCall(NamedTuple):

@@ -33,7 +33,7 @@ def check(derivative: Derivative) -> None:
 def _backward_calls(op: _torch.Op, step: Step, derivative: Derivative) -> tuple[list[str], list[str]]:
     wanted = [isinstance(value, Value) and value.number in derivative.differentiable for value in step.arguments]
     values = {
-        value.number: torch.empty_strided(value.shape, value.stride, device="meta", requires_grad=needs)
+        value.number: _like(value).requires_grad_(needs)
         for value, needs in zip(step.arguments, wanted, strict=True)
         if isinstance(value, Value)
     }
@@ -46,8 +46,12 @@ def _backward_calls(op: _torch.Op, step: Step, derivative: Derivative) -> tuple[
     results = results if isinstance(results, tuple) else (results,)
     values.update(zip(step.results, results, strict=True))
     saved = {number: tensor for number, tensor in values.items() if number in derivative.saved}
-    grad = torch.empty(results[0].shape, device="meta")
+    grad = torch.empty(results[0].shape, dtype=results[0].dtype, device="meta")
     return _logged(lambda: step.formula(step, grad, saved, wanted)), _logged(lambda: results[0].grad_fn(grad))
+
+
+def _like(value: Value) -> torch.Tensor:
+    return torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device="meta")
 
 
 def _logged(run: Callable[[], object]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ... import _torch
-from ..._core import Spec
+from ..._core import Spec, bridge
 from . import formulas
 from .formulas import Step, Value
 
@@ -35,7 +35,7 @@ class Derivative(NamedTuple):
     edges: tuple[int, ...]  # the inputs that require grad, in the order in which stock would reach them
     differentiable: frozenset[int]  # the values that require grad
     saved: tuple[int, ...]
-    result: int
+    saved_edges: dict[int, int]  # for each saved value that requires grad, the edge that it leads to
 
 
 def plan(call: CompositeCall) -> Derivative | str:
@@ -49,7 +49,8 @@ def plan(call: CompositeCall) -> Derivative | str:
             return NO_FORMULA
         arguments = list(part.arguments)
         for position, number in part.operands.items():
-            arguments[position] = Value(number, call.specs[number].shape, call.specs[number].stride)
+            spec = call.specs[number]
+            arguments[position] = Value(number, spec.shape, spec.stride, bridge.dtype_to_torch(spec.dtype))
         step = Step(formulas.FORMULAS[part.op], tuple(arguments), tuple(part.results))
         if not formulas.covers(step):
             return NO_FORMULA
@@ -62,7 +63,13 @@ def plan(call: CompositeCall) -> Derivative | str:
     if len(set(uses)) < len(uses) or call.result in saved:
         return NO_FORMULA
     edges = tuple(number for number in uses if number < len(call.requires_grad))
-    return Derivative(tuple(steps), tuple(ops), edges, frozenset(differentiable), tuple(saved), call.result)
+    leads_to = {number: edge for edge, number in enumerate(edges)}
+    for step in steps:
+        if len(sources := differentiable.intersection(_operands(step))) == 1 and sources <= leads_to.keys():
+            leads_to[step.results[0]] = leads_to[sources.pop()]
+    if not differentiable.intersection(saved) <= leads_to.keys():
+        return NO_FORMULA
+    return Derivative(tuple(steps), tuple(ops), edges, frozenset(differentiable), tuple(saved), leads_to)
 
 
 def apply(
@@ -86,27 +93,26 @@ def _pass_through(step: Step, grads: dict[int, Tensor], saved: dict[int, Tensor]
     for position, grad in enumerate(found):
         if grad is not None and wanted[position]:
             operand = step.arguments[position]
+            # The engine does these two between nodes.
             grad = formulas.summed_to(grad, operand)
+            grad = grad if grad.dtype == operand.dtype else grad.to(operand.dtype)
             grads[operand.number] = grads[operand.number] + grad if operand.number in grads else grad
 
 
 def traced_context(
-    derivative: Derivative, later: list[_torch.StockContext], linked: list[int], needed: list[bool]
+    derivative: Derivative, start: int, later: list[_torch.StockContext], needed: list[bool]
 ) -> _torch.StockContext:
-    """For compiled autograd. `later` are the boundary calls after the op, and `linked` the node's further results."""
-    return _torch.StockContext(_Traced, derivative=derivative, later=later, linked=list(linked), needed=needed)
+    """For compiled autograd. The gradient goes back through the boundary calls `later` to the value `start`."""
+    return _torch.StockContext(_Traced, derivative=derivative, start=start, later=later, needed=needed)
 
 
 class _Traced:
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *further: Tensor | None) -> tuple[Tensor | None, ...]:
-        grads = {number: one for number, one in zip(ctx.linked, further, strict=False) if one is not None}
-        if grad is not None:
-            for context in ctx.later[::-1]:
-                grad = _torch.call_backward(context, [], grad)[0]  # the only way in which Dynamo traces one
-            grads[ctx.derivative.result] = grad
-        saved = dict(zip(ctx.derivative.saved, ctx.saved_tensors, strict=True))
-        return tuple(apply(ctx.derivative, grads, saved, ctx.needed))
+    def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
+        for context in ctx.later[::-1]:
+            grad = _torch.call_backward(context, [], grad)[0]  # the only way in which Dynamo traces one
+        saved = dict(zip(ctx.derivative.saved, ctx.saved_tensors, strict=False))  # a saved value's own node has none
+        return tuple(apply(ctx.derivative, {ctx.start: grad}, saved, ctx.needed))
 
 
 def _leading_to_result(call: CompositeCall) -> list[Part]:

@@ -19,6 +19,7 @@ class Value(NamedTuple):
     number: int
     shape: tuple[int, ...]
     stride: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class Step(NamedTuple):

@@ -1,7 +1,7 @@
 # The headers under ../shim/ that composite ops and layers use, where each of these is described.
 
 from cpython.object cimport PyObject, PyTypeObject, ternaryfunc
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
 from libtorch cimport Ints, Op, Stack, Tensor
@@ -33,20 +33,26 @@ cdef extern from "shim/node.h" namespace "shim":
 cdef extern from "shim/composite_node.h" namespace "shim":
     cdef cppclass CompositeNode:
         size_t num_outputs()
+        uint64_t sequence_nr()
+        vector[Edge]& next_edges()
         bint task_should_compute_output(size_t) except +set_python_error
-        void save(const Tensor&, const Tensor*) except +set_python_error
+        bint is_scheduled() except +set_python_error
+        void save(const Tensor&, const Tensor&) except +set_python_error
+        void share_saved(const CompositeNode&)
         void unpack(vector[Tensor]&, vector[Tensor]&) except +set_python_error
         void release_if_last_run()
         Tensor zeros_for_gradient() except +set_python_error
-        void link_to_edge(const Tensor&, size_t) except +set_python_error
-        void link_to_self(const Tensor&, uint32_t) except +set_python_error
 
-    int (*composite_backward)(object, CompositeNode*, vector[Tensor]&, vector[Tensor]&) except -1
-    object (*composite_context)(object, CompositeNode*, vector[Tensor]&)
+    int (*composite_backward)(object, vector[Tensor]&, vector[Tensor]&) except -1
+    object (*composite_context)(object, vector[Tensor]&)
 
     void register_composite_node_type() except +set_python_error
-    CompositeNode* make_composite_node(PendingNode&, vector[Edge]&, object) except +set_python_error
+    PendingNode composite_node(vector[Edge], uint64_t, object, CompositeNode**) except +set_python_error
     void share_version(const Tensor&, const Tensor&) except +set_python_error
+    void call_view_op(const Op&, Stack*) except +set_python_error
+    uint64_t next_sequence_nr "at::sequence_number::get_and_increment"()
+    int current_backward "torch::autograd::get_current_graph_task_id"()
+    void set_gradient_edge "torch::autograd::impl::set_gradient_edge"(const Tensor&, Edge) except +set_python_error
 
 
 cdef extern from "shim/composite.h" namespace "shim":

@@ -199,7 +199,8 @@ cdef Unwrapped try_redistribute(value, mesh, placements, bint async_op, forward_
     local = plan.run(source.own_local(), mesh, not async_op)
     cdef Unwrapped result = result_of(plan.output, local, mesh, plan.keeps_spec and source.shares_spec)
     if grad_mode() and source.requires_grad():
-        result.node, result.later_plans = node_after(source, shim.REDISTRIBUTE, plan, mesh), source.later_plans
+        result.node = node_after(source, shim.REDISTRIBUTE, plan, mesh)
+        result.later_plans = source.later_plans
     if plan.keeps_spec and torch_spec is not None:
         result.wrap_with(torch_spec)
     return result
@@ -223,9 +224,14 @@ def full_tensor(self, *, grad_placements=None):
 
 
 cdef inline fusing.PendingNode node_after(Unwrapped source, shim.Direction direction, BoundaryPlan plan, mesh) except *:
-    """A composite op's node takes on the calls that follow it. Those before it keep their own, so that their
-    collectives still come after the hooks of its weights."""
+    """A composite op's node takes on the calls that follow it, as long as their backward needs no collective.
+
+    Any other keeps a node, so that its collective comes when stock's does: after the hooks of the weights, and only
+    once if a pipeline runs the op's backward for the input and then again for the weights.
+    """
     plan.direction = direction
+    if direction == shim.REDISTRIBUTE and not plan.returns_locally:
+        source.later_plans = None
     if source.later_plans is None:
         return fusing.boundary_node(direction, source.edge(), plan, mesh)
     source.later_plans.append(plan)

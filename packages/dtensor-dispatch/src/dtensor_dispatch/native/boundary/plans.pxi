@@ -10,7 +10,7 @@ cdef class BoundaryPlan(CacheEntry):
     cdef int64_t serial, cast_before, cast_after
     cdef Redistribution redistribution
     cdef Output output
-    cdef bint keeps_spec, async_op
+    cdef bint keeps_spec, async_op, returns_locally
     cdef bint view_keeps_strides  # of from_local, once that has been seen
     cdef shim.Direction direction
 
@@ -18,7 +18,7 @@ cdef class BoundaryPlan(CacheEntry):
         record = self.record = answer.plan
         self.spec, self.mesh, self.serial = spec, PyWeakref_NewRef(mesh, None), next_serial()
         self.fallback_reason = record.fallback_reason
-        self.keeps_spec, self.async_op = record.keeps_spec, record.async_op
+        self.keeps_spec, self.async_op, self.returns_locally = record.keeps_spec, record.async_op, record.returns_locally
         self.cast_before, self.cast_after = dtype_code(record.cast_before), dtype_code(record.cast_after)
         self.redistribution = None if record.redistribution is None else Redistribution(record.redistribution)
         self.output = output_for(record.output, answer.output_fields)

@@ -83,13 +83,14 @@ cdef int serve_composite(kept, const fusing.Onward& onward, Stack* stack) except
     composite.counters.count(HIT)
     if plan is None:
         return record_composite(lookup, onward, stack)
-    result = replay_composite(plan, lookup.inputs).wrap()
+    result = wrapped(replay_composite(plan, lookup.inputs, True))
     stack.resize(stack.size() - count)
     stack.push_back(IValue(tensor_of(<PyObject*>result)))
     return 1
 
 
-cdef Unwrapped replay_composite(CompositePlan plan, list inputs):
+cdef object replay_composite(CompositePlan plan, list inputs, bint may_be_written):
+    """The result may be Unwrapped."""
     cdef vector[Tensor] values
     cdef Unwrapped value
     values.reserve(plan.tape.mesh_inputs.size())
@@ -101,10 +102,23 @@ cdef Unwrapped replay_composite(CompositePlan plan, list inputs):
         if plan.derivative is not None:
             call_python(verify_derivative, (plan.derivative,))
     plan.tape.run(values, meshes)
-    cdef Unwrapped result = plan.tape.take_result(0, values, meshes)
-    if plan.derivative is not None:
-        add_node(plan, inputs, meshes, values, result)
-    return result
+    cdef bint as_view = may_be_written and plan.view is not None
+    cdef int last = plan.view.base if as_view else plan.tape.results[0]
+    cdef Unwrapped result = plan.tape.take(last, values, meshes)
+    cdef History history = None if plan.derivative is None else new_history(plan, meshes, last)
+    if history is not None:
+        add_node(history, inputs, values, result)
+    return make_view(plan.view, result.wrap(), history) if as_view else result
+
+
+cdef object make_view(TrackedView call, base, History history):
+    cdef Stack stack = call.arguments
+    stack[0] = IValue(tensor_of(<PyObject*>base))
+    fusing.call_view_op(call.op[0], &stack)
+    view = shim.THPVariable_Wrap(stack[0].toTensor())
+    if history is not None:
+        add_view_node(history, view)
+    return view
 
 
 cdef int record_composite(CompositeLookup lookup, const fusing.Onward& onward, Stack* stack) except -1:
@@ -113,10 +127,10 @@ cdef int record_composite(CompositeLookup lookup, const fusing.Onward& onward, S
     cdef vector[Tensor] results
     cdef vector[int] kept
     cdef Unwrapped value
+    recording.add_inputs(lookup.inputs)
     for value in lookup.inputs:
         # Holding the inputs to the end saves taking the GIL to let go of them.
         kept.push_back(kept.size())
-        recording.add_input(value)
         recording.is_spoilt |= not matches_its_spec(value)
     recording.is_spoilt |= not skips_only_torchs_kernel(recording, lookup)
     plan.specs = recording.specs.copy()
@@ -130,6 +144,10 @@ cdef int record_composite(CompositeLookup lookup, const fusing.Onward& onward, S
     if not recording.end_with(results) or results[0].requires_grad() != lookup.records:
         lookup.composite.counters.take_apart(NOT_RECORDED)
         return 1
+    plan.view = recording.tracked_views.get(recording.tape.results[0]) if grad_mode() else None
+    if plan.view is not None:
+        kept.push_back(plan.view.base)
+        plan.reason_to_take_apart = NOT_RECORDED if plan.view.base < 0 else None
     if lookup.records:
         plan.read_derivative(recording, lookup.inputs)
     kept.insert(kept.end(), plan.saved.begin(), plan.saved.end())

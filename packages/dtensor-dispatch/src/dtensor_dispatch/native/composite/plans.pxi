@@ -20,6 +20,7 @@ cdef class CompositePlan(CacheEntry):
     cdef list specs  # of the inputs, held so that the addresses in the key are not reused
     cdef str reason_to_take_apart
     cdef Tape tape
+    cdef TrackedView view  # if stock's result is one, which changes what writing to it does to the graph
     # If autograd records the call.
     cdef object derivative  # see _planning/composite/derivatives.py
     cdef int64_t serial

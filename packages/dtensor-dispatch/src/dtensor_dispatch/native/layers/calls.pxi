@@ -108,7 +108,7 @@ cdef object call_layer(module, dict fields, list before, list after, tuple args,
     (<Hook>(before or after)[0]).counters().count(HIT)
     for hook in before:
         args = run_input_hook(hook, module, args, kwargs)
-    result = try_linear(fields[PARAMETERS], args[0]) if len(args) == 1 and not kwargs else None
+    result = try_linear(fields[PARAMETERS], args[0], after) if len(args) == 1 and not kwargs else None
     if result is None:
         result = module.forward(*all_wrapped(args), **kwargs)
     for hook in after:
@@ -129,7 +129,7 @@ cdef inline bint is_stock_linear(module, dict fields) except -1:
     )
 
 
-cdef inline Unwrapped try_linear(dict parameters, value):
+cdef inline object try_linear(dict parameters, value, list after):
     """None if the op must go through the dispatcher, as it does to have its plan made."""
     cdef CompositeLookup lookup = look_up(linear_composite)
     lookup.add_tensor(value)
@@ -140,7 +140,10 @@ cdef inline Unwrapped try_linear(dict parameters, value):
     else:
         lookup.add_tensor(bias)
     cdef CompositePlan plan = lookup.find_plan()
-    return None if plan is None else replay_composite(plan, lookup.inputs)
+    if plan is None:
+        return None
+    cdef Output output = <Output>plan.tape.outputs[plan.tape.results[0]]
+    return replay_composite(plan, lookup.inputs, plan.view is not None and not replaces_result(after, output))
 
 
 cdef object call_other_layer(module, dict fields, list before, list after, tuple args, dict kwargs):

@@ -29,7 +29,7 @@ cdef inline object run_output_hook(Hook hook, module, result):
     elif is_dtensor(result):
         options = <tuple>hook.options
         if hook.role != SEQUENCE_OUTPUT and differ(placements_of(result), options[0]):
-            result = redistributed(result, options[0], True)
+            return leave(result, options[0], True, options[1])
         return made_local(result) if options[len(options) - 1] else result
     result = wrapped(result)
     given = hook.function(module, (), result)  # no style reads the inputs here
@@ -96,8 +96,24 @@ cdef object prepare_outputs(Hook hook, tuple results, tuple layouts, tuple desir
 cdef object prepare(value, mesh, layout, desired, bint as_local):
     value = made_dtensor(value, mesh, (layout,))
     if differ((layout,), (desired,)):
-        value = redistributed(value, (desired,), False)
+        return leave(value, (desired,), False, as_local)
     return made_local(value) if as_local else value
+
+
+cdef inline object leave(value, placements, bint async_op, bint as_local):
+    if as_local:
+        return made_local(redistributed(value, placements, async_op))
+    if type(value) is Unwrapped:  # its gradient may come in any layout, so the backward may communicate
+        (<Unwrapped>value).later_plans = None
+    return redistributed(value, placements, async_op)
+
+
+cdef inline bint replaces_result(list hooks, Output output) except -1:
+    """Whether the first of these hooks is sure to give another tensor for a result that is wrapped in this way."""
+    if not hooks or (<Hook>hooks[0]).role not in (COLWISE_OUTPUT, ROWWISE_OUTPUT):
+        return False
+    placements, as_local = <tuple>(<Hook>hooks[0]).options
+    return bool(as_local) or differ(output.attributes["placements"], placements)
 
 
 cdef inline object made_dtensor(value, mesh, placements):

@@ -9,21 +9,34 @@ cdef inline Recording current_recording():
 
 
 @cython.final
+cdef class TrackedView:
+    """A call whose result autograd knows to be a view, in a form that can be made again on DTensors."""
+    cdef const Op* op
+    cdef Stack arguments  # None for the base
+    cdef int base  # or -1 if that is not all there is to it
+
+
+@cython.final
 cdef class Recording:
     cdef Tape tape
     cdef fusing.TensorNumbers values  # by DTensor
     cdef vector[int] viewed_inputs  # for each value, the input that it is or is a view of, or -1
     cdef list specs  # for each value
+    cdef dict tracked_views  # by value
     cdef list parts  # the ops as the planner sees them, or None if it will not need to
     cdef Py_ssize_t unheard  # ops that began, but were not replayed from a plan
     cdef bint is_spoilt
 
     def __cinit__(self, bint with_parts):
-        self.tape, self.specs, self.parts = Tape(), [], [] if with_parts else None
+        self.tape, self.specs, self.tracked_views, self.parts = Tape(), [], {}, [] if with_parts else None
 
-    cdef int add_input(self, Unwrapped value) except -1:
-        cdef int number = len(self.specs)
-        self.values.set(tensor_of(<PyObject*>value.dtensor), self.add_value(value.spec, None, number, number))
+    cdef int add_inputs(self, list inputs) except -1:
+        cdef Unwrapped value
+        cdef int number
+        for number, value in enumerate(inputs):
+            # One tensor in two places would make the tape use either for both.
+            self.is_spoilt |= value.refusal is not None or self.values.get(shim.checked_tensor(value.dtensor)) >= 0
+            self.values.set(shim.checked_tensor(value.dtensor), self.add_value(value.spec, None, number, number))
         return 0
 
     cdef int add_value(self, spec, Output output, int mesh_input, int viewed_input) except -1:
@@ -74,9 +87,12 @@ cdef class Recording:
             local.uses.push_back(Use(call.operands[i].argument, operands[i], False))
             if plan.redistributions and plan.redistributions[i] is not None:
                 local.uses.back().value = self.add_redistribution(plan.redistributions[i], signature, operands[i])
+        cdef TrackedView view = self.track_view(plan, op, local.arguments, operands) if signature.shares_version else None
         plan.rewrite(local.arguments)
         for i in range(results.size()):
             local.results.push_back(self.add_result(signature, plan, i, operands[0], results[i]))
+            if view is not None:
+                self.tracked_views[local.results[i]] = view
         if not plan.redistributions and (signature.is_view or local.op == unsafe_view_op):
             self.learn_view(&local, call.operands[0].local, results)
         self.tape.calls.push_back(local)
@@ -86,6 +102,13 @@ cdef class Recording:
             places = {call.operands[i].argument: operands[i] for i in range(operands.size())}
             self.parts.append(new_record(PartRecord, (signature.op, arguments, places, local.results)))
         return 0
+
+    cdef TrackedView track_view(self, OpPlan plan, const Op& op, Stack& arguments, vector[int]& operands):
+        cdef TrackedView view = TrackedView.__new__(TrackedView)
+        cdef bint is_simple = operands.size() == 1 and not plan.redistributions and len(plan.outputs) == 1
+        view.op, view.arguments = lasting_handle(op), arguments
+        view.base = operands[0] if is_simple and operands[0] not in self.tracked_views else -1
+        return view
 
     cdef int learn_view(self, LocalCall* local, const Tensor& base, Stack& results) except -1:
         if local.uses.size() != 1 or local.results.size() != 1 or local.results[0] < 0:

@@ -93,20 +93,19 @@ cdef class Tape:
                 call.op.callBoxed(&stack)
             else:
                 with gil:
-                    self.redistribute(call, stack[0], meshes)
+                    self.run_redistribution(call, stack[0], meshes)
             for j in range(call.results.size()):
                 if call.results[j] >= 0:
                     values[call.results[j]] = move(stack.at(j).toTensor())
         return 0
 
-    cdef int redistribute(self, LocalCall* call, IValue& value, list meshes) except -1:
+    cdef int run_redistribution(self, LocalCall* call, IValue& value, list meshes) except -1:
         redistribution, counters = <tuple>self.redistributions[call.redistribution]
         mesh = meshes[self.mesh_inputs[call.uses[0].value]]
         redistribute_operand(<Redistribution>redistribution, value.toTensor(), mesh, <Counters>counters)
         return 0
 
-    cdef inline Unwrapped take_result(self, size_t index, vector[Tensor]& values, list meshes):
-        cdef int value = self.results[index]
+    cdef inline Unwrapped take(self, int value, vector[Tensor]& values, list meshes):
         if value < 0:
             return None
         local = shim.THPVariable_Wrap(move(values[value]))

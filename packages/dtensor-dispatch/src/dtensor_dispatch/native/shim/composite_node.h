@@ -2,6 +2,7 @@
 // into Cython. The GIL guards its fields.
 #pragma once
 
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include "graph.h"
@@ -11,38 +12,48 @@ namespace shim {
 class CompositeNode;
 
 // Returns 0, or -1 with a Python error.
-inline int (*composite_backward)(PyObject* history, CompositeNode* node, Tensors& grads, Tensors& results) = nullptr;
+inline int (*composite_backward)(PyObject* history, Tensors& grads, Tensors& results) = nullptr;
 // Returns compiled autograd's `ctx` as a new reference, or null with a Python error. Fills `saved` with DTensors.
-inline PyObject* (*composite_context)(PyObject* history, CompositeNode* node, Tensors& saved) = nullptr;
+inline PyObject* (*composite_context)(PyObject* history, Tensors& saved) = nullptr;
 
 class CompositeNode final : public TraceableNode {
  public:
   static constexpr const char* label = "CompositeBackward";
 
-  CompositeNode(autograd::edge_list&& edges, PyObject* history)
-      : TraceableNode(std::move(edges)), history_(Py_NewRef(history)) {}
+  // `link` is a field of `history`, which points to this node for as long as it lives.
+  CompositeNode(autograd::edge_list&& edges, uint64_t sequence_nr, PyObject* history, CompositeNode** link)
+      : TraceableNode(sequence_nr, std::move(edges)), history_(Py_NewRef(history)), link_(link) {
+    *link_ = this;
+  }
 
   ~CompositeNode() override {
     if (Py_IsInitialized()) {
       HoldGil gil;
+      *link_ = nullptr;
       Py_DECREF(history_);
     }
   }
 
   std::string name() const override { return label; }
 
-  // `source` is the DTensor that `local` is, or is a view of, or null. Writing to it makes the backward raise.
-  void save(const at::Tensor& local, const at::Tensor* source) {
-    saved_.push_back({local, source ? autograd::SavedVariable(*source, /*is_output=*/false) : autograd::SavedVariable()});
+  // `source` is the DTensor that the value is, or is a view of. Writing to it makes the backward raise.
+  // Either may be undefined.
+  void save(const at::Tensor& local, const at::Tensor& source) {
+    saved_ = saved_ ? saved_ : std::make_shared<std::vector<Saved>>();
+    saved_->push_back({local, autograd::SavedVariable(source, /*is_output=*/false)});
     has_saved_ = true;
   }
 
-  // Raises as the nodes of the parts would. A source is undefined where there is none.
+  void share_saved(const CompositeNode& other) { saved_ = other.saved_, has_saved_ = other.has_saved_; }
+
+  // Raises as the nodes of the parts would.
   void unpack(Tensors& locals, Tensors& sources) const {
-    TORCH_CHECK(!has_saved_ || !released_, autograd::ERR_BACKWARD_TWICE);
-    for (const Saved& saved : saved_) {
-      locals.push_back(saved.local);
-      sources.push_back(saved.source.unpack());
+    if (has_saved_) {
+      TORCH_CHECK(saved_ && !saved_->empty(), autograd::ERR_BACKWARD_TWICE);
+      for (const Saved& saved : *saved_) {
+        locals.push_back(saved.local);
+        sources.push_back(saved.source.unpack());
+      }
     }
   }
 
@@ -50,46 +61,46 @@ class CompositeNode final : public TraceableNode {
 
   // So that each saved tensor is freed after its last use, as it is with a node for each part.
   void release_if_last_run() {
-    if (is_last_run_) {
+    if (is_last_run_ && saved_) {
+      // Freeing a tensor may hand the GIL over, so the fields are emptied first.
+      std::vector<Saved> dropped = std::exchange(*saved_, {});
       release_variables();
     }
   }
 
+  // Only this node's share, since torch also calls this when it frees a node.
   void release_variables() override {
-    if (!released_ && Py_IsInitialized()) {
+    if (!released_.exchange(true) && Py_IsInitialized()) {
       HoldGil gil;
-      released_ = true;
-      // Freeing a tensor may hand the GIL over, so the fields are emptied first.
-      auto dropped = std::make_pair(std::exchange(saved_, {}), std::exchange(traced_, {}));
+      auto dropped = std::make_pair(std::exchange(saved_, nullptr), std::exchange(traced_, {}));
     }
   }
 
   Tensors apply(Tensors&& grads) override {
     Tensors results(num_outputs());
     HoldGil gil;
-    if (composite_backward(history_, this, grads, results) < 0) {
+    if (composite_backward(history_, grads, results) < 0) {
       throw_python_error();
     }
     return results;
   }
 
-  at::Tensor zeros_for_gradient() const { return input_metadata(0).zeros_like(); }
-
-  // The next two put a saved DTensor back in the graph, for a backward that is itself recorded.
-  void link_to_edge(const at::Tensor& saved, size_t edge) { autograd::impl::set_gradient_edge(saved, next_edge(edge)); }
-
-  // As one more result of this node. `input` is at most the number of those that it has.
-  void link_to_self(const at::Tensor& saved, uint32_t input) {
-    if (input == num_inputs()) {
-      add_input_metadata(saved);
+  // Whether the backward that this thread is running includes this node.
+  bool is_scheduled() {
+    const auto* in_graph = autograd::get_current_graph_task_nodes_in_graph();
+    if (!in_graph || !in_graph->contains(this)) {
+      return false;
     }
-    autograd::impl::set_gradient_edge(saved, {getptr(), input});
+    const auto& chosen = *autograd::get_current_graph_task_exec_info();
+    return chosen.empty() || (chosen.contains(this) && chosen.at(this).needed_);
   }
+
+  at::Tensor zeros_for_gradient() const { return input_metadata(0).zeros_like(); }
 
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override {
     HoldGil gil;
     traced_.clear();
-    collect_for_tracing(args, checked(composite_context(history_, const_cast<CompositeNode*>(this), traced_)));
+    collect_for_tracing(args, checked(composite_context(history_, traced_)));
     args.collect(traced_);
     for (size_t i = 0; i < num_outputs(); ++i) {
       args.collect(task_should_compute_output(i));
@@ -99,7 +110,7 @@ class CompositeNode final : public TraceableNode {
   Tensors apply_with_saved(const Tensors& grads, torch::dynamo::autograd::SwapSavedVariables& swap) override {
     HoldGil gil;
     Tensors unused;
-    return trace(swap, grads, traced_, checked(composite_context(history_, this, unused)));
+    return trace(swap, grads, traced_, checked(composite_context(history_, unused)));
   }
 
  private:
@@ -109,7 +120,8 @@ class CompositeNode final : public TraceableNode {
   };
 
   PyObject* history_;
-  std::vector<Saved> saved_;
+  CompositeNode** link_;
+  std::shared_ptr<std::vector<Saved>> saved_;
   mutable Tensors traced_;  // the saved DTensors that compiled autograd has been given
   bool has_saved_ = false;
   std::atomic<bool> is_last_run_ = false, released_ = false;
@@ -117,13 +129,19 @@ class CompositeNode final : public TraceableNode {
 
 inline void register_composite_node_type() { register_node_type<CompositeNode>(); }
 
-inline CompositeNode* make_composite_node(PendingNode& pending, autograd::edge_list& edges, PyObject* history) {
-  pending.node = make_node<CompositeNode>(std::move(edges), history);
-  return static_cast<CompositeNode*>(pending.node.get());
+inline PendingNode composite_node(autograd::edge_list edges, uint64_t sequence_nr, PyObject* history,
+                                  CompositeNode** link) {
+  return {make_node<CompositeNode>(std::move(edges), sequence_nr, history, link)};
 }
 
 inline void share_version(const at::Tensor& view, const at::Tensor& base) {
   view.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
+}
+
+// Autograd learns that the result is a view, but gives it no node.
+inline void call_view_op(const c10::OperatorHandle& op, std::vector<c10::IValue>* stack) {
+  at::AutoDispatchBelowAutograd below;
+  op.callBoxed(stack);
 }
 
 }  // namespace shim

@@ -83,9 +83,12 @@ class TraceableNode : public autograd::Node {
   void collect_for_tracing(torch::dynamo::autograd::CompiledNodeArgs& args, pybind11::object context) const {
     result_sizes_.clear();
     for (const autograd::Edge& edge : next_edges()) {
-      const autograd::InputMetadata& result = edge.function->input_metadata(edge.input_nr);
-      args.collect(result_sizes_.emplace_back(result.shape_as_dim_vector().vec()));
-      args.collect(result.options());
+      std::vector<c10::SymInt>& sizes = result_sizes_.emplace_back();
+      if (edge.is_valid()) {
+        const autograd::InputMetadata& result = edge.function->input_metadata(edge.input_nr);
+        args.collect(sizes = result.shape_as_dim_vector().vec());
+        args.collect(result.options());
+      }
     }
     c10::SafePyObject held(context.release().ptr(), c10::impl::getGlobalPyInterpreter());
     args.collect_pynode_objs(this, std::move(held), std::nullopt, {});
