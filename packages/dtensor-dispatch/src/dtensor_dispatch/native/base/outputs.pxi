@@ -8,9 +8,11 @@ cdef class Output:
     cdef dict attributes  # the `__dict__` of a DTensorSpec, less its mesh
     cdef object shared  # weak: the DTensorSpec of earlier results
     cdef int64_t shared_fields[FIELD_COUNT]
+    cdef uint64_t shared_version  # of its attributes, when they were last seen to be those fields
 
     def __cinit__(self, spec, dict attributes):
-        self.spec, self.attributes = spec, attributes
+        # Item by item, since a copy would share its keys, and so have no version (see contents_version).
+        self.spec, self.attributes = spec, {name: value for name, value in attributes.items()}
         self.sizes, self.strides = spec.shape, spec.stride
 
     cdef object fresh_spec(self, mesh):
@@ -25,24 +27,36 @@ cdef class Output:
 
     cdef inline object shared_spec(self, mesh):
         """The results of one op share a spec, as on stock, until someone changes it."""
-        cdef Key fields
         cdef PyObject* earlier = <PyObject*>NULL if self.shared is None else shim.referent(self.shared)
-        cdef int i
         if earlier != NULL and self.shared_fields[0] == <int64_t><PyObject*>mesh:
-            read_fields(<object>earlier, fields)
+            torch_spec = <object>earlier
+            if self.is_unchanged(torch_spec):
+                return torch_spec
+        return self.share_anew(mesh)
+
+    cdef inline bint is_unchanged(self, torch_spec) except -1:
+        cdef Key fields
+        cdef uint64_t version = shim.attributes_version(torch_spec)
+        if version == 0 or version != self.shared_version:
+            read_fields(torch_spec, fields)
             fields.resize(FIELD_COUNT)
-            if memcmp(fields.data(), self.shared_fields, sizeof(self.shared_fields)) == 0:
-                return <object>earlier
+            if memcmp(fields.data(), self.shared_fields, sizeof(self.shared_fields)):
+                return False
+            self.shared_version = version
+        return True
+
+    cdef object share_anew(self, mesh):
+        cdef Key fields
+        cdef int i
         torch_spec = self.fresh_spec(mesh)
         if len(kept_specs) >= plans.limit:
             release_specs()
         kept_specs.append(torch_spec)
         weak = PyWeakref_NewRef(torch_spec, None)
-        fields.resize(0)
         read_fields(torch_spec, fields)
         for i in range(FIELD_COUNT):
             self.shared_fields[i] = fields.data()[i]
-        self.shared = weak
+        self.shared, self.shared_version = weak, 0
         return torch_spec
 
     cdef inline object wrap(self, local, torch_spec, const Tensor* base=NULL, const Tensor* storage_owner=NULL):

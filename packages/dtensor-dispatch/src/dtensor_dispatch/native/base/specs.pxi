@@ -5,6 +5,7 @@
 
 cdef enum:
     FIELD_COUNT = 5  # the mesh comes first
+    SEEN_BITS = 10
 
 
 @cython.final
@@ -12,6 +13,17 @@ cdef class KnownSpec(CacheEntry):
     cdef object spec
     cdef object mesh  # weak
     cdef list fields  # the others, held so that their addresses are not reused
+
+
+cdef struct SeenSpec:
+    # What a DTensorSpec was last identified as, which saves reading its fields again.
+    uint64_t version  # of its attributes, which own the mesh
+    uint64_t changes  # of known_specs, which owns the spec
+    PyObject* spec
+    PyObject* mesh
+
+
+cdef SeenSpec seen_specs[1 << SEEN_BITS]  # by a hash of the version
 
 
 cdef inline int read_fields(torch_spec, Key& fields) except -1:
@@ -39,13 +51,25 @@ cdef int remember_spec(Key& fields, spec) except -1:
 cdef inline str identify(PyObject* dtensor, Ref* spec, Ref* mesh):
     """Find the core Spec and the mesh of a DTensor. Return None, or why there can be no plan for it."""
     cdef PyObject* torch_spec = slot(dtensor, SPEC_SLOT)
-    cdef Key fields
     if torch_spec == NULL or Py_TYPE(<object>torch_spec) != <PyTypeObject*>TorchSpec:
         return UNKEYABLE
-    read_fields(<object>torch_spec, fields)
+    cdef uint64_t version = shim.attributes_version(<object>torch_spec)
+    cdef SeenSpec* seen = &seen_specs[version * 0x9E3779B97F4A7C15ULL >> (64 - SEEN_BITS)]
+    if version == 0 or seen.version != version or seen.changes != known_specs.changes:
+        return identify_by_fields(<object>torch_spec, version, seen, spec, mesh)
+    spec.set(<object>seen.spec)
+    mesh.set(<object>seen.mesh)
+    return None
+
+
+cdef str identify_by_fields(torch_spec, uint64_t version, SeenSpec* seen, Ref* spec, Ref* mesh):
+    cdef Key fields
+    cdef uint64_t changes = known_specs.changes  # before the lookup, which may change the table and run Python
+    read_fields(torch_spec, fields)
     cdef KnownSpec known = find_known_spec(fields) if fields.size() == FIELD_COUNT else None
     if known is None:
-        return identify_slowly(<object>torch_spec, spec, mesh)
+        return identify_slowly(torch_spec, spec, mesh)
+    seen[0] = SeenSpec(version, changes, <PyObject*>known.spec, <PyObject*>fields.data()[0])
     spec.set(known.spec)
     mesh.set(<object><PyObject*>fields.data()[0])
     return None

@@ -46,6 +46,7 @@ cdef class Generation:
 cdef class Table:
     cdef Generation young, old
     cdef Py_ssize_t limit, promoted, evictions
+    cdef uint64_t changes  # while this stands still, each young entry stays alive and young
 
     def __cinit__(self):
         self.clear()
@@ -73,6 +74,7 @@ cdef class Table:
             dropped = self.old
             self.evictions += len(dropped.entries) - self.promoted
             self.old, self.young, self.promoted = self.young, fresh, 0
+        self.changes += 1
         return self.young.put(digest, entry)
 
     cdef Py_ssize_t size(self) except -1:
@@ -83,6 +85,7 @@ cdef class Table:
         _dropped = self.young, self.old
         self.young, self.old = fresh
         self.promoted = 0
+        self.changes += 1
         return 0
 
     cdef int set_limit(self, Py_ssize_t limit) except -1:

@@ -24,6 +24,11 @@ cdef cppclass Call:
     Few[Operand*] covered  # the operands that the last key was written for
     unsigned recent[RECENT]  # a small hash table from a DTensorSpec's address to an operand that has it
 
+    __dealloc__():
+        cdef size_t i
+        for i in range(this.operands.size()):
+            shim.let_go(this.operands[i].local)
+
 
 cdef inline bint is_operand(const IValue& value) noexcept:
     if not value.isTensor() or not value.toTensor().defined():
@@ -91,12 +96,13 @@ cdef inline str add_operand(Call* call, const Tensor* tensor, int argument, Py_s
         if slot(dtensor, LOCAL_SLOT):
             check_local(<object>slot(dtensor, LOCAL_SLOT))  # torch's own path does not, and would crash
         return ODD_LOCAL
-    operand.dtensor, operand.local = dtensor, tensor_of(slot(dtensor, LOCAL_SLOT))
+    operand.dtensor = dtensor
+    operand.local = shim.share(tensor_of(slot(dtensor, LOCAL_SLOT)))
     return None
 
 
 cdef inline void replace_arguments(Stack* stack, size_t count, Stack& results) noexcept:
     cdef size_t i
-    stack.resize(stack.size() - count)
+    shim.drop_last(stack[0], count)
     for i in range(results.size()):
         stack.push_back(move(results[i]))

@@ -7,7 +7,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "counted.h"
-#include "wrapper.h"
+#include "references.h"
 
 namespace shim {
 struct TableReader;
@@ -29,6 +29,22 @@ using Stack = torch::jit::Stack;
 
 inline const c10::KernelFunction& kernel_for(const Op& op, c10::DispatchKeySet keys) {
   return c10::TypedOperatorHandle<TableReader>::lookup(op, keys);
+}
+
+// Not inlined, so that the code that boxes the arguments is compiled once for each signature.
+template <typename Result, typename... Arguments>
+C10_NOINLINE Result call_kernel(const c10::KernelFunction& kernel, const Op& op, c10::DispatchKeySet keys,
+                                Arguments... arguments) {
+  return kernel.call<Result, Arguments...>(op, keys, std::forward<Arguments>(arguments)...);
+}
+
+inline bool is_aten(const Op& op) { return op.operator_name().name.starts_with("aten::"); }
+
+inline bool is_dtensor(const auto&) { return false; }
+
+inline bool is_dtensor(const at::Tensor& tensor) {
+  PyObject* object = is_subclass(tensor) ? object_of(tensor) : nullptr;
+  return object && Py_IS_TYPE(object, dtensor_type);
 }
 
 // Returns 1 with the results on the stack, 0 with the stack untouched, or -1 with a Python error.
@@ -65,70 +81,133 @@ class Kernel final : public c10::OperatorKernel {
   Kernel(c10::SafeKernelFunction stock, PyObject** signature) : stock_(std::move(stock)), signature_(signature) {}
 
   void operator()(const Op& op, c10::DispatchKeySet keys, Stack* stack) {
-    at::impl::MaybeSetTLSOnEntryGuard snapshot;
-    Serve serve = switched_on ? server_for(torch::jit::last(*stack, op.schema().arguments().size())) : nullptr;
-    if (!serve) {
-      return stock_.callBoxed(op, keys, stack);
+    if (Serve serve = switched_on ? server_for(torch::jit::last(*stack, op.schema().arguments().size())) : nullptr) {
+      HoldGil gil;
+      return run(serve, op, keys, stack);
     }
-    OneCall counted;
-    counted.enter();
-    if (!run(serve, op, stack)) {
-      stock_.callBoxed(op, keys, stack);
+    at::impl::MaybeSetTLSOnEntryGuard snapshot;
+    stock_.callBoxed(op, keys, stack);
+  }
+
+  // The same for a call with a DTensor that comes from unboxed.h.
+  template <typename Result, typename... Arguments>
+  Result unboxed(const Op& op, c10::DispatchKeySet keys, Arguments... arguments) {
+    HoldGil gil;
+    ReusedStack stack;
+    (push(stack, arguments), ...);
+    run(serve_dtensors, op, keys, &stack);
+    if constexpr (std::is_reference_v<Result>) {
+      return std::get<at::Tensor&>(std::tie(arguments...));  // the one that the op wrote to
+    } else {
+      return c10::impl::PopResult<Result>::call(stack);
     }
   }
 
  private:
-  bool run(Serve serve, const Op& op, Stack* stack) {
+  static void push(Stack& stack, const auto& value) { stack.emplace_back(value); }
+
+  static void push(Stack& stack, const at::Tensor& tensor) { stack.emplace_back(share(tensor)); }
+
+  // With the GIL, which torch's fallback would take at once too.
+  C10_NOINLINE void run(Serve serve, const Op& op, c10::DispatchKeySet keys, Stack* stack) {
+    at::impl::MaybeSetTLSOnEntryGuard snapshot;
+    OneCall counted;
+    counted.enter();
+    if (!served(serve, op, stack)) {
+      stock_.callBoxed(op, keys, stack);
+    }
+  }
+
+  bool served(Serve serve, const Op& op, Stack* stack) {
     // Autograd and autocast have seen the wrapper, and must not see the local op too.
     c10::impl::ExcludeDispatchKeyGuard below(above_python);
-    HoldGil gil;
-    int served = serve(signature_, op, stack);
-    if (served < 0) {
+    int outcome = serve(signature_, op, stack);
+    if (outcome < 0) {
       throw_python_error();
     }
-    return served;
+    return outcome;
   }
 
   c10::SafeKernelFunction stock_;
   PyObject** signature_;
 };
 
-// The first kernel that any call on a tensor subclass meets. When autograd has nothing to record, this
-// one goes past it, which saves unboxing the arguments and boxing them again.
-class AutogradBypass final : public c10::OperatorKernel {
+// The first kernel that any call on a tensor subclass meets. It does what torch's does, which is to note the
+// thread's dispatch state and pass the call on, but need not box the arguments.
+class Snapshot : public c10::OperatorKernel {
+ public:
+  explicit Snapshot(c10::SafeKernelFunction stock) : stock_(std::move(stock)) {}
+
+  void operator()(const Op& op, c10::DispatchKeySet keys, Stack* stack) { stock_.callBoxed(op, keys, stack); }
+
+  template <typename Result, typename... Arguments>
+  Result unboxed(const Op& op, c10::DispatchKeySet keys, Arguments... arguments) {
+    at::impl::MaybeSetTLSOnEntryGuard snapshot;
+    const Pin pins[] = {arguments...};
+    keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::PythonTLSSnapshot);
+    return call_kernel<Result, Arguments...>(kernel_for(op, keys), op, keys, std::forward<Arguments>(arguments)...);
+  }
+
+ private:
+  c10::SafeKernelFunction stock_;
+};
+
+// A Snapshot that goes past autograd when that has nothing to record.
+class AutogradBypass final : public Snapshot {
  public:
   AutogradBypass(c10::SafeKernelFunction stock, c10::KernelFunction autograd)
-      : stock_(std::move(stock)), autograd_(std::move(autograd)) {}
+      : Snapshot(std::move(stock)), autograd_(std::move(autograd)) {}
 
   void operator()(const Op& op, c10::DispatchKeySet keys, Stack* stack) {
     bool dtensor = false;
-    // Any other key on the way, such as autocast's, has work to do.
-    constexpr c10::DispatchKeySet skipped({c10::DispatchKey::PythonTLSSnapshot, c10::DispatchKey::AutogradFunctionality});
-    constexpr c10::DispatchKeySet passable = skipped | c10::DispatchKeySet(c10::DispatchKey::ADInplaceOrView);
-    const uint64_t others = above_python.raw_repr() & ~passable.raw_repr() & ~c10::full_backend_mask;
-    if (switched_on && !(keys.raw_repr() & others) && !observed() &&
-        unrecorded(torch::jit::last(*stack, op.schema().arguments().size()), dtensor) && dtensor &&
-        !autograd_was_replaced(op, keys)) {
+    if (switched_on && is_passable(op, keys) &&
+        unrecorded(torch::jit::last(*stack, op.schema().arguments().size()), dtensor) && dtensor) {
       op.redispatchBoxed(keys - skipped, stack);
     } else {
-      stock_.callBoxed(op, keys, stack);
+      Snapshot::operator()(op, keys, stack);
     }
+  }
+
+  template <typename Result, typename... Arguments>
+  Result unboxed(const Op& op, c10::DispatchKeySet keys, Arguments... arguments) {
+    if (!is_passable(op, keys) || !(unrecorded(arguments) && ...)) {
+      return Snapshot::unboxed<Result, Arguments...>(op, keys, std::forward<Arguments>(arguments)...);
+    }
+    keys = keys - skipped;
+    // A view keeps its base, which takes the GIL, and so does our Kernel next. Once will do for both. Autograd
+    // must not run under the GIL, since it has locks of its own that it holds while it waits for it.
+    std::optional<HoldGil> gil;
+    if (!std::is_reference_v<Result> && keys.has(c10::DispatchKey::ADInplaceOrView) &&
+        keys.has(c10::DispatchKey::Python)) {
+      gil.emplace();
+    }
+    return call_kernel<Result, Arguments...>(kernel_for(op, keys), op, keys, std::forward<Arguments>(arguments)...);
   }
 
   // Only then is it known that the autograd kernel does nothing but record.
   static bool suits(const Op& op) {
     const std::string& name = op.operator_name().name;
-    return name.starts_with("aten::") && name != "aten::_make_dual" && name != "aten::_fw_primal" &&
+    return is_aten(op) && name != "aten::_make_dual" && name != "aten::_fw_primal" &&
            !op.hasTag(at::Tag::inplace_view) &&
            !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
            !op.hasKernelForDispatchKey(c10::DispatchKey::PythonTLSSnapshot) && has_torchs_autograd(op);
   }
 
  private:
+  static constexpr c10::DispatchKeySet skipped{
+      {c10::DispatchKey::PythonTLSSnapshot, c10::DispatchKey::AutogradFunctionality}};
+
   // A kernel's description names the file that registered it.
   static bool has_torchs_autograd(const Op& op) {
     const std::string origin = op.getComputedKernelForDispatchKey(c10::DispatchKey::AutogradCPU).debug();
     return origin.find("/VariableType") != origin.npos || origin.find("/VariableFallbackKernel") != origin.npos;
+  }
+
+  C10_NOINLINE bool is_passable(const Op& op, c10::DispatchKeySet keys) const {
+    // Any other key on the way, such as autocast's, has work to do.
+    constexpr c10::DispatchKeySet passable = skipped | c10::DispatchKeySet(c10::DispatchKey::ADInplaceOrView);
+    const uint64_t others = above_python.raw_repr() & ~passable.raw_repr() & ~c10::full_backend_mask;
+    return !(keys.raw_repr() & others) && !observed() && !autograd_was_replaced(op, keys);
   }
 
   bool autograd_was_replaced(const Op& op, c10::DispatchKeySet keys) const {
@@ -136,14 +215,19 @@ class AutogradBypass final : public c10::OperatorKernel {
            !kernel_for(op, keys.remove(c10::DispatchKey::PythonTLSSnapshot))._equalsBoxedAndUnboxed(autograd_);
   }
 
+  static bool unrecorded(const auto&) { return true; }
+
+  static bool unrecorded(const at::Tensor& tensor) {
+    const bool other_subclass = is_subclass(tensor) && object_of(tensor) && !is_dtensor(tensor);
+    return !tensor.defined() ||
+           !(other_subclass || has_tangent(tensor) || (tensor.requires_grad() && c10::GradMode::is_enabled()));
+  }
+
   static bool unrecorded(c10::ArrayRef<c10::IValue> values, bool& dtensor) {
     for (const c10::IValue& value : values) {
-      if (value.isTensor() && value.toTensor().defined()) {
-        const at::Tensor& tensor = value.toTensor();
-        PyObject* object = is_subclass(tensor) ? object_of(tensor) : nullptr;
-        dtensor |= object && Py_IS_TYPE(object, dtensor_type);
-        if ((object && !Py_IS_TYPE(object, dtensor_type)) || has_tangent(tensor) ||
-            (tensor.requires_grad() && c10::GradMode::is_enabled())) {
+      if (value.isTensor()) {
+        dtensor |= is_dtensor(value.toTensor());
+        if (!unrecorded(value.toTensor())) {
           return false;
         }
       } else if (value.isList() && !unrecorded(value.toListRef(), dtensor)) {
@@ -153,7 +237,6 @@ class AutogradBypass final : public c10::OperatorKernel {
     return true;
   }
 
-  c10::SafeKernelFunction stock_;
   c10::KernelFunction autograd_;  // torch's own
 };
 

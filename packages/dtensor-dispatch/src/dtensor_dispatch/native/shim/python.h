@@ -20,9 +20,18 @@ c10::IValue toIValue(pybind11::handle object, const c10::TypePtr& type, std::opt
 namespace shim {
 
 // A list that lives on the C stack while it is short.
-template <typename T>
-using Few = c10::SmallVector<T, 6>;
-using Key = c10::SmallVector<int64_t, 40>;
+template <typename T, unsigned room = 6>
+struct Few : c10::SmallVector<T, room> {
+  // Small enough to be inlined, unlike the one that it hides.
+  C10_ALWAYS_INLINE void push_back(T value) {
+    if (C10_UNLIKELY(this->size() == this->capacity())) {
+      this->grow();
+    }
+    new (this->end()) T(std::move(value));
+    this->set_size(this->size() + 1);
+  }
+};
+using Key = Few<int64_t, 40>;
 
 struct HoldGil {
   PyGILState_STATE before = PyGILState_Ensure();
@@ -76,6 +85,17 @@ inline uint64_t dict_version(PyObject* dict) {
   static uint64_t calls = 0;
   return ++calls;
 #endif
+}
+
+// Names what the dict holds now: no other dict has this number, and any change gives it another. Zero if there
+// is none. Python 3.13 writes to an object's dict without changing its version, if that dict shares its keys.
+inline uint64_t contents_version(PyObject* dict) {
+  const bool shares_keys = reinterpret_cast<PyDictObject*>(dict)->ma_values;
+  return PY_VERSION_HEX >= (shares_keys ? 0x030D0000 : 0x030E0000) ? 0 : dict_version(dict);
+}
+
+inline uint64_t attributes_version(PyObject* object) {
+  return contents_version(checked(PyObject_GenericGetDict(object, nullptr)).ptr());
 }
 
 // As assigning to `__class__` would, if Python allowed that for a plain dict.

@@ -25,6 +25,8 @@ constexpr c10::DispatchKeySet above_python =
 
 struct TensorObject {
   PyObject_HEAD at::Tensor tensor;
+  PyObject* hooks;
+  PyObject* accumulation_hooks;
 };
 
 // The caller has checked the type.
@@ -122,9 +124,10 @@ inline c10::Storage storage_without_data(const at::Tensor& inner, at::IntArrayRe
 inline PyObject* new_wrapper(PyTypeObject* type, const at::Tensor& inner, at::IntArrayRef sizes,
                              at::IntArrayRef strides, const at::Tensor* base, const at::Tensor* storage_owner) {
   constexpr c10::DispatchKeySet lazy_bits({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative});
+  const c10::Device device = inner.device();
   // `to` is declared as a view, yet its result may lie on another device, which a wrapper reads from its storage.
-  base = base && base->defined() && base->device() == inner.device() ? base : nullptr;
-  const bool shares = storage_owner && storage_owner->has_storage() && storage_owner->device() == inner.device();
+  base = base && base->defined() && base->device() == device ? base : nullptr;
+  const bool shares = storage_owner && storage_owner->has_storage() && storage_owner->device() == device;
   c10::Storage storage = shares ? storage_owner->storage() : storage_without_data(inner, sizes, strides);
   auto inherited = c10::DispatchKeySet::from_raw_repr(inner.key_set().raw_repr() & lazy_bits.raw_repr() &
                                                       ~c10::full_backend_mask);
@@ -133,7 +136,8 @@ inline PyObject* new_wrapper(PyTypeObject* type, const at::Tensor& inner, at::In
           ? at::detail::make_tensor<WrapperImpl>(c10::TensorImpl::VIEW, std::move(storage),
                                                  (base->key_set() - lazy_bits) | inherited, inner.dtype())
           : at::detail::make_tensor<WrapperImpl>(
-                std::move(storage), inherited.add(inner.options().computeDispatchKey()), inner.dtype());
+                std::move(storage), inherited.add(c10::computeDispatchKey(inner.scalar_type(), inner.layout(), device)),
+                inner.dtype());
   c10::TensorImpl* impl = wrapper.unsafeGetTensorImpl();
   impl->set_sizes_and_strides(sizes, strides, inner.storage_offset());
   impl->set_python_dispatch(true);
