@@ -1,0 +1,72 @@
+# A read is a question about a placement or a mesh: a method with at most one argument. A shortcut answers it in
+# place of torch's function. _runtime/reads.py lists them.
+
+cdef extern from "shim/shortcuts.h" namespace "shim":
+    void set_python_error()
+
+    cdef cppclass ReadCall:
+        PyObject** arguments
+        size_t flagged_count
+        PyObject* keywords
+        bint went_to_stock
+        object on_stock()
+
+    object (*read_server "shim::serve_read")(object, ReadCall&)
+    size_t add_shortcut(object, object) except +set_python_error
+    void switch_shortcut(size_t, bint)
+    bint torch_function_mode_is_on()
+    bint has_all_its_data(const Tensor&) except +set_python_error
+    bint is_constructed(object)
+    bint hides_method(object, str) except +set_python_error
+
+
+cdef extern from "Python.h":
+    Py_ssize_t PyVectorcall_NARGS(size_t)
+
+
+# The argument is None if there was none. Whatever an answer is not sure of, it leaves to `call.on_stock()`.
+ctypedef object (*Answer)(Shortcut shortcut, object subject, object argument, ReadCall& call)
+
+
+@cython.final
+cdef class Shortcut:
+    cdef Answer answer
+    cdef size_t index
+    cdef object owner  # the class whose instances the function takes
+    cdef str parameter  # None if the function has none but `self`, and empty if it cannot be passed by name
+    cdef Bypassed bypassed
+    cdef tuple bypassed_methods  # the names of those of them that an instance could hide
+    cdef readonly int64_t answered
+
+    def switch(self, bint on):
+        switch_shortcut(self.index, on)
+
+
+cdef Shortcut new_shortcut(Answer answer, record, is_patch):
+    global read_server
+    if not isinstance(record.owner, type):
+        raise TypeError(f"expected a class, got {record.owner!r}")
+    cdef Shortcut shortcut = Shortcut.__new__(Shortcut)
+    shortcut.answer, shortcut.owner, shortcut.parameter = answer, record.owner, record.parameter
+    shortcut.bypassed = Bypassed(list(record.bypassed), is_patch)
+    methods = [name for owner, name in record.bypassed if owner is record.owner and not name.startswith("__")]
+    shortcut.bypassed_methods = tuple(methods)
+    read_server = serve_read
+    shortcut.index = add_shortcut(record.function, shortcut)
+    return shortcut
+
+
+cdef object serve_read(served_by, ReadCall& call):
+    cdef Shortcut shortcut = <Shortcut>served_by
+    cdef Py_ssize_t positional = PyVectorcall_NARGS(call.flagged_count)
+    cdef Py_ssize_t count = positional + (len(<tuple>call.keywords) if call.keywords else 0)
+    if positional == 0 or count > (1 if shortcut.parameter is None else 2):
+        return call.on_stock()
+    if count > positional and (not shortcut.parameter or (<tuple>call.keywords)[0] is not shortcut.parameter):
+        return call.on_stock()
+    subject = <object>call.arguments[0]
+    if not PyObject_TypeCheck(subject, <PyTypeObject*>shortcut.owner):
+        return call.on_stock()
+    result = shortcut.answer(shortcut, subject, <object>call.arguments[1] if count == 2 else None, call)
+    shortcut.answered += not call.went_to_stock
+    return result
