@@ -34,6 +34,7 @@ NATIVE_TIERS = {
     "boundary": {"base", "collectives", "boundary"},
     "composite": {"base", "collectives", "ops", "boundary", "composite"},
     "layers": {"base", "collectives", "ops", "boundary", "composite", "layers"},
+    "reads": {"base", "reads"},
 }
 
 

@@ -16,6 +16,8 @@ from torch._dynamo.external_utils import call_backward
 from torch._library import simple_registry
 from torch._prims_common import check_contiguous_sizes_strides
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed import _mesh_layout, device_mesh
+from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _collective_utils, _sharding_prop, _utils
@@ -26,6 +28,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._op_schema import OpSchema
 from torch.distributed.tensor._ops import _math_ops
 from torch.distributed.tensor._utils import ExplicitRedistributionContext, assert_no_mixed_partial_types
+from torch.distributed.tensor.placement_types import Placement
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -37,12 +40,14 @@ __all__ = [
     "FakeTensorMode",
     "OpSchema",
     "Partial",
+    "Placement",
     "Replicate",
     "Shard",
     "StridedShard",
     "TensorMeta",
     "TorchDispatchMode",
     "assert_no_mixed_partial_types",
+    "c10d",
     "call_backward",
     "check_contiguous_sizes_strides",
     "op_dispatch",
@@ -342,3 +347,53 @@ def norm_order(placement: Any) -> Any:
 
 def group_name(mesh: DeviceMesh, mesh_dim: int) -> str:
     return mesh._dim_group_names[mesh_dim]
+
+
+# What the shortcuts of _runtime/reads.py use. First the pybind11 classes that hold the placements' methods.
+NATIVE_PLACEMENTS = (Placement, *(kind.__mro__[1] for kind in (Shard, Replicate, Partial)))
+PLACEMENTS_MODULE = "torch._C._distributed"
+MeshGrid, World = _mesh_layout._MeshLayout, c10d._World
+resolve_group: Any = torch._C._distributed_c10d._resolve_process_group
+WORLD, RANKS_BY_GROUP = "_world", "_pg_group_ranks"  # of `c10d`
+DEFAULT_GROUP = "_default_pg"  # of a `World`
+COMPILING = "_SESSIONS_ACTIVE" if RELEASE >= (2, 16) else "_is_compiling_flag"  # of `torch.compiler`
+MESH_GRID, MESH_DIM_NAMES, MESH_GROUP_NAMES = "_layout", "_mesh_dim_names", "_dim_group_names"
+MESH_RANK_MAP, MESH_DEVICE_TYPE, MESH_THREAD = "_rank_map", "_device_type", "_thread_id"
+MESH_KEEPS_RANK_ORDER = "_preserve_rank_order"  # from 2.15
+# The fields of a new submesh that are immutable, and those that start as empty dicts.
+SUBMESH_VALUES = (
+    *(MESH_GRID, MESH_DIM_NAMES, MESH_DEVICE_TYPE, MESH_THREAD, MESH_KEEPS_RANK_ORDER),
+    *("_flatten_rank_map", "_rank", "_coordinate_on_dim", "_hash"),
+)
+SUBMESH_TABLES = (FLATTENED_MESHES, "_pg_registry")
+
+
+def _places(owner: object, names: str) -> list[tuple[object, str]]:
+    return [(owner, name) for name in names.split()]
+
+
+# The functions that each kind of read goes past, in any release.
+BEHIND_SIZES = [
+    *_places(DeviceMesh, "__getattribute__"),
+    *_places(MeshGrid, "__len__ __getitem__ numel top_level_sizes"),
+    *_places(getattr(_mesh_layout, "_FlatLayout", MeshGrid), "numel"),
+]
+BEHIND_RANKS = [
+    *_places(device_mesh, "get_rank"),
+    *_places(c10d, "_rank_not_in_group _get_default_group is_initialized get_group_rank"),
+    *_places(World, "default_pg pg_group_ranks"),
+]
+BEHIND_GROUPS = [
+    *BEHIND_SIZES,
+    *_places(DeviceMesh, "_get_root_mesh _get_mesh_dim_by_name"),
+    *_places(device_mesh, "_get_pg_from_name _resolve_process_group _maybe_traced_group"),
+    *_places(torch.compiler, "is_compiling"),
+]
+BEHIND_LOCAL_RANKS = [*BEHIND_GROUPS, *BEHIND_RANKS, *_places(DeviceMesh, "ndim get_group")]
+BEHIND_SUBMESHES = [
+    *BEHIND_SIZES,
+    *BEHIND_RANKS,
+    *_places(DeviceMesh, "__new__ __init__ __setattr__ mesh _get_root_mesh _get_slice_mesh_layout _create_sub_mesh"),
+    *_places(DeviceMesh, "_compute_coordinate_on_dim _compute_coordinates_from_mesh _get_mesh_tensor_from_full_mesh"),
+    *_places(device_mesh, "is_initialized get_backend"),
+]

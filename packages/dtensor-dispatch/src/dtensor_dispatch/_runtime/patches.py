@@ -10,7 +10,7 @@ import torch
 
 from .. import _torch
 from .._planning import scope
-from . import bypassed, layers
+from . import bypassed, layers, reads
 
 if TYPE_CHECKING:
     from ..native._native import Loop
@@ -58,11 +58,12 @@ class Patches:
         self._follows_libraries = False
         self._rules_class = _reporting_dict(self._rules_changed)
         self._watched_rules: list[dict[Any, Any]] = []
+        self._shortcuts = reads.shortcuts(loop)
+        for name in _COMPOSITE_OPS:  # first, since other kernels of ours would take their place
+            loop.install_composite_kernel(getattr(torch.ops.aten, name).default)
         for name in _torch.all_op_names():
             if name.startswith(_ALWAYS_SERVED):
                 loop.install_kernel(*name.partition(".")[::2])
-        for name in _COMPOSITE_OPS:
-            loop.install_composite_kernel(getattr(torch.ops.aten, name).default)
         bypassed.ours[:] = loop.boundary.values()
 
     def apply(self) -> None:
@@ -76,6 +77,8 @@ class Patches:
             for name in self._loop.boundary:
                 self._replace_boundary(name)
             self._loop.take_over_calls(torch.nn.Module, True)
+            for shortcut in self._shortcuts:
+                shortcut.switch(True)
         except BaseException:
             self.undo()
             raise
@@ -83,6 +86,8 @@ class Patches:
     def undo(self) -> None:
         """What someone else has put in front of ours stays. Ours then passes their calls on to torch."""
         self._loop.take_over_calls(torch.nn.Module, False)
+        for shortcut in self._shortcuts:
+            shortcut.switch(False)
         for name, stock in self._stock_attributes.items():
             current = vars(_torch.DTensor).get(name)
             if bypassed.is_ours(current) or isinstance(current, self._loop.StaticFromLocal):

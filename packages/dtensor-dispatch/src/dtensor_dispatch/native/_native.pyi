@@ -22,6 +22,14 @@ class Counters:
     redistributed_bytes: dict[tuple[str, str], int]
 
 @final
+class Shortcut:
+    """Answers one read in place of torch's function."""
+
+    answered: int  # calls, without torch
+
+    def switch(self, on: bool) -> None: ...
+
+@final
 class Loop:
     """Made once for each process, and only after `misread_memory` has found nothing."""
 
@@ -49,6 +57,9 @@ class Loop:
         """Does nothing while the op is still defined."""
 
     def switch(self, on: bool, verify: bool) -> None: ...
+    def shortcut(self, read: Any, is_patch: Callable[[str, Any], bool]) -> Shortcut:
+        """For a `Read` of `_runtime/reads.py`. It starts off."""
+
     def set_dict_class(self, table: dict[Any, Any], kind: type) -> None: ...
     def clear(self) -> None: ...
     def set_limit(self, limit: int) -> None: ...

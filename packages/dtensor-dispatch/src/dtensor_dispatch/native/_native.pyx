@@ -26,7 +26,7 @@ from shim cimport (
     FALLBACK, HIT, MISS, RESIZED, UNCOUNTED, WITH_MODE, Few, Key, Ref, Served, object_of, observed, slot, tensor_of,
 )
 
-# Each folder uses only those above it, and boundary/ does not use ops/.
+# Each folder uses only those above it, but boundary/ does not use ops/, and reads/ uses only base/.
 include "base/memory.pxi"
 include "base/bindings.pxi"
 include "base/keys.pxi"
@@ -70,6 +70,13 @@ include "layers/hooks.pxi"
 include "layers/styles.pxi"
 include "layers/calls.pxi"
 
+include "reads/shortcuts.pxi"
+include "reads/placements.pxi"
+include "reads/meshes.pxi"
+include "reads/groups.pxi"
+include "reads/submeshes.pxi"
+include "reads/answers.pxi"
+
 
 @cython.final
 cdef class Loop:
@@ -83,6 +90,7 @@ cdef class Loop:
         bind_dynamo(torch_names)
         bind_core(core)
         bind_planner(planner)
+        bind_reads(torch_names)
         watch_for_patches(bypassed, is_patch)
         shim.register_node_types()
         shim.serve_dtensors = serve_op
@@ -119,6 +127,10 @@ cdef class Loop:
         verifying = verify
         shim.switched_on = on
         shim.shorten_attribute_lookups(on)
+        shim.shorten_freeing(on)
+
+    def shortcut(self, read, is_patch):
+        return new_shortcut(answer_for(read.name), read, is_patch)
 
     def set_dict_class(self, table, type kind):
         shim.set_dict_class(table, <PyTypeObject*>kind)

@@ -3,6 +3,7 @@
 cdef Table plans = Table()  # the first word of a key says which kind of plan it finds
 cdef Table known_specs = Table()  # see specs.pxi
 cdef Table templates = Table()  # by shape class; see ops/shape_classes.pxi
+cdef Table known_grids = Table()  # see reads/meshes.pxi
 
 # A DTensorSpec holds its mesh, which a plan must not. So plans refer to them weakly, and this list
 # keeps them between calls. Every full garbage collection empties it.
@@ -18,12 +19,14 @@ cdef int clear_caches() except -1:
     plans.clear()
     known_specs.clear()
     templates.clear()
+    known_grids.clear()
     return release_specs()
 
 
 cdef int limit_caches(Py_ssize_t limit) except -1:
     plans.set_limit(limit)
     known_specs.set_limit(limit)
+    known_grids.set_limit(limit)
     return templates.set_limit(limit)
 
 

@@ -45,6 +45,8 @@ cdef extern from "shim/python.h" namespace "shim" nogil:
     PyObject* referent(object)
     PyObject*& slot(PyObject*, Py_ssize_t)
     uint64_t dict_version(PyObject*)
+    uint64_t contents_version(object)
+    uint64_t attributes_version(object) except +set_python_error
     void set_dict_class(object, PyTypeObject*) except +set_python_error
     const T* placement_of[T](object)
     object to_python(const IValue&) except +set_python_error
@@ -69,6 +71,19 @@ cdef extern from "shim/wrapper.h" namespace "shim" nogil:
     void shorten_attribute_lookups(bint)
     object new_wrapper(PyTypeObject*, const Tensor&, Ints, Ints, const Tensor*, const Tensor*) except +set_python_error
     void reshape_wrapper(const Tensor&, const Tensor&, Ints, Ints) except +set_python_error
+
+
+cdef extern from "shim/references.h" namespace "shim":
+    Tensor share(const Tensor&)
+    void let_go(Tensor&)
+    void drop_last(Stack&, size_t)
+
+    cdef cppclass ReusedStack(vector[IValue]):
+        pass
+
+
+cdef extern from "shim/freeing.h" namespace "shim":
+    void shorten_freeing(bint)
 
 
 cdef extern from "shim/memory.h" namespace "shim":

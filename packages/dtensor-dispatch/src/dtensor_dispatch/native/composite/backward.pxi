@@ -48,7 +48,7 @@ cdef class BackwardRun:
         cdef Unwrapped value = take_input(given)
         reason = write_input(self.key, value)
         if reason is None:
-            self.values.push_back(tensor_of(<PyObject*>value.local))
+            self.values.push_back(shim.share(tensor_of(<PyObject*>value.local)))
             self.meshes.append(value.mesh)
         return reason
 

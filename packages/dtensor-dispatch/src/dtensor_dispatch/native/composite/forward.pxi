@@ -84,8 +84,8 @@ cdef int serve_composite(kept, const fusing.Onward& onward, Stack* stack) except
     if plan is None:
         return record_composite(lookup, onward, stack)
     result = wrapped(replay_composite(plan, lookup.inputs, True))
-    stack.resize(stack.size() - count)
-    stack.push_back(IValue(tensor_of(<PyObject*>result)))
+    shim.drop_last(stack[0], count)
+    stack.push_back(IValue(shim.share(tensor_of(<PyObject*>result))))
     return 1
 
 
@@ -93,9 +93,10 @@ cdef object replay_composite(CompositePlan plan, list inputs, bint may_be_writte
     """The result may be Unwrapped."""
     cdef vector[Tensor] values
     cdef Unwrapped value
+    cdef Py_ssize_t i
     values.reserve(plan.tape.mesh_inputs.size())
     for value in inputs:
-        values.push_back(tensor_of(<PyObject*>value.local))
+        values.push_back(shim.share(tensor_of(<PyObject*>value.local)))
     meshes = [value.mesh for value in inputs]
     if verifying:
         plan.tape.verify(meshes)
@@ -108,6 +109,8 @@ cdef object replay_composite(CompositePlan plan, list inputs, bint may_be_writte
     cdef History history = None if plan.derivative is None else new_history(plan, meshes, last)
     if history is not None:
         add_node(history, inputs, values, result)
+    for i in range(len(inputs)):
+        shim.let_go(values[i])
     return make_view(plan.view, result.wrap(), history) if as_view else result
 
 

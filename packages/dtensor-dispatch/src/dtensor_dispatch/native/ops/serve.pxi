@@ -7,7 +7,7 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
     cdef Signature signature = signature_of(kept, op)
     cdef Call call
     cdef shim.ProfilerRange profiled
-    cdef Stack local
+    cdef shim.ReusedStack local
     cdef Recording recording = current_recording()
 
     if recording is not None:
@@ -136,7 +136,7 @@ cdef inline int wrap_result(IValue& result, Output output, mesh, const Tensor* b
     dtensor = output.wrap(shim.THPVariable_Wrap(move(result.toTensor())), output.shared_spec(mesh), base, owner)
     if requires_grad:
         tensor_of(<PyObject*>dtensor).set_requires_grad(True)
-    (&result)[0] = IValue(tensor_of(<PyObject*>dtensor))
+    (&result)[0] = IValue(shim.share(tensor_of(<PyObject*>dtensor)))
     return 0
 
 

@@ -13,6 +13,8 @@ cdef class Signature:
     cdef str fallback_reason
     cdef object python_kernels  # a dict, or in newer versions of torch, a subclass
     cdef dict dispatch_rules
+    cdef PyObject* handlers  # torch's custom ones, as last looked up; its dispatcher owns them
+    cdef uint64_t dispatcher_version, handlers_version  # at that time; the second only if the op had no handler
     cdef int64_t serial, epoch
     cdef vector[Parameter] parameters
     cdef vector[int] returned, unversioned
@@ -43,11 +45,20 @@ cdef class Signature:
         return None
 
     cdef inline bint has_custom_handler(self) except -1:
-        # Looked up on every call: loss_parallel changes this dict, and context parallel replaces it.
-        handlers = dispatcher_attributes[CUSTOM_HANDLERS]
+        # Checked on every call: loss_parallel changes this dict, and context parallel replaces it.
+        cdef uint64_t version = shim.contents_version(dispatcher_attributes)
+        if version == 0 or version != self.dispatcher_version:
+            handlers = dispatcher_attributes[CUSTOM_HANDLERS]
+            self.handlers, self.dispatcher_version = <PyObject*>handlers, version
+        handlers = <object>self.handlers
         if type(handlers) is not dict:
             return self.op in handlers
-        return shim.dict_get_by_hash(handlers, self.op, self.op_hash) != NULL
+        version = shim.contents_version(handlers)
+        if version == 0 or version != self.handlers_version:
+            if shim.dict_get_by_hash(handlers, self.op, self.op_hash) != NULL:
+                return True
+            self.handlers_version = version
+        return False
 
 
 cdef inline Signature signature_of(PyObject** kept, const Op& op):

@@ -2,9 +2,18 @@
 // load, compare what it reads with what is known to be there.
 #pragma once
 
-#include "wrapper.h"
+#include "references.h"
 
 namespace shim {
+
+// Whether a tensor with a second owner, and only then, has a reference to its Python object (references.h).
+inline bool counts_references() {
+  pybind11::object object = checked(THPVariable_Wrap(at::detail::empty_cpu({0}, at::kFloat)));
+  const at::Tensor& tensor = tensor_of(object.ptr());
+  const bool alone = object.ref_count() == 1 && move_count(tensor, 1, 1);
+  const at::Tensor second = tensor, third = tensor;
+  return alone && object.ref_count() == 2 && move_count(tensor, 3, 3);
+}
 
 inline bool reads_tensors(PyTypeObject* tensor_type) {
   // Made by libtorch, and not through the dispatcher, where a mode could answer.
@@ -12,7 +21,7 @@ inline bool reads_tensors(PyTypeObject* tensor_type) {
   pybind11::object object = checked(THPVariable_Wrap(tensor));
   return tensor.sizes().equals({2, 3}) && tensor.strides().equals({3, 1}) && tensor.scalar_type() == at::kDouble &&
          Py_IS_TYPE(object.ptr(), tensor_type) && object_of(tensor) == object.ptr() &&
-         tensor_of(object.ptr()).is_same(tensor);
+         tensor_of(object.ptr()).is_same(tensor) && counts_references();
 }
 
 inline bool reads_dtypes() {

@@ -1,7 +1,7 @@
 // Putting our kernels into torch's dispatch table.
 #pragma once
 
-#include "kernel.h"
+#include "unboxed.h"
 
 namespace shim {
 
@@ -13,10 +13,10 @@ struct Installed {
 // Guarded by the GIL, and never destroyed: other threads may still run ops while the process exits.
 inline auto& installed = *new std::unordered_map<c10::OperatorName, Installed>;
 
-template <typename Functor, typename Extra>
-c10::RegistrationHandleRAII put_in_front(const Op& op, c10::DispatchKey key, Extra extra) {
-  auto functor = std::make_unique<Functor>(op.getComputedKernelForDispatchKey(key), std::move(extra));
-  auto kernel = c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::move(functor)));
+template <typename Functor, typename... Extra>
+c10::RegistrationHandleRAII put_in_front(const Op& op, c10::DispatchKey key, Extra... extra) {
+  auto functor = std::make_unique<Functor>(op.getComputedKernelForDispatchKey(key), std::move(extra)...);
+  auto kernel = CommonSignatures::kernel(op, std::move(functor));
   return c10::Dispatcher::singleton().registerImpl(op.operator_name(), key, std::move(kernel), std::nullopt, nullptr,
                                                    "dtensor-dispatch");
 }
@@ -31,6 +31,8 @@ inline void install_kernel(const std::string& name, const std::string& overload)
     if (AutogradBypass::suits(*op)) {
       const c10::KernelFunction& autograd = kernel_for(*op, c10::DispatchKeySet(c10::DispatchKey::AutogradCPU));
       ours.registrations.push_back(put_in_front<AutogradBypass>(*op, c10::DispatchKey::PythonTLSSnapshot, autograd));
+    } else if (!op->hasKernelForDispatchKey(c10::DispatchKey::PythonTLSSnapshot) && CommonSignatures::include(*op)) {
+      ours.registrations.push_back(put_in_front<Snapshot>(*op, c10::DispatchKey::PythonTLSSnapshot));
     }
   }
 }
