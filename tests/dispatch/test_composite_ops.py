@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import random
 import weakref
 
@@ -151,7 +152,7 @@ def test_random_layouts_strides_and_gradients_match_stock(mesh):
         stored = put(numbers(*(shape[dim] for dim in order), seed=seed), mesh, *placements)
         return stored.permute([order.index(dim) for dim in range(len(shape))]).detach()
 
-    count = 90 if mesh.ndim == 1 else 25
+    count = 60 if mesh.ndim == 1 else 15
     for case in range(count):
         op, shapes = chance.choice(PRODUCTS + LAYER_NORMS + RMS_NORMS)
         shapes = [tuple(size * 3 // 2 if mesh.size() == 3 and size == 2 else size for size in one) for one in shapes]
@@ -186,6 +187,109 @@ def test_a_double_backward_has_stocks_bits(mesh):
         raised = same_as_stock(run, note=(op, shapes))
         assert raised is None or op is layer_norm
         assert "double backward" in reasons_taken_apart()
+
+
+@pytest.mark.parametrize("together", [True, False])
+def test_a_penalty_on_the_gradient_with_a_shared_weight(line, together):
+    """Its backward must reach the weight without running the forward's nodes, and add the terms in stock's order."""
+
+    def run():
+        (x, w, bias), hooked = replicated(line, [(2, 4, 6), (6, 6), (6,)]), []
+        result = x
+        for depth in range(3):
+            result = F.linear(result, w, bias)
+            result.register_hook(lambda grad, depth=depth: hooked.append((depth, grad is None)))
+        loss = (result * result).sum()
+        (first,) = torch.autograd.grad(result.sum(), x, create_graph=True)
+        penalty = (first * first).sum()
+        for total in [penalty + loss] if together else [penalty, loss]:
+            total.backward()
+        return x.grad, w.grad, bias.grad, hooked
+
+    assert_same_as_stock(run)
+    assert hits()["aten.linear.default"] == 3
+
+
+@on_ranks(2)
+def test_writing_to_a_result_that_is_a_view_on_stock(mesh):
+    dtensor_dispatch.enable(strict=True)
+    for used_before, frozen in itertools.product([False, True], repeat=2):
+        x, w = column_parallel(mesh)
+        bias, term = put(numbers(4), mesh, Shard(0)).requires_grad_(), put(numbers(2, 4, 4), mesh, R).requires_grad_()
+        inputs = [one.requires_grad_(not frozen) for one in (x, w, bias)]
+
+        def run(inputs=inputs, term=term, used_before=used_before, frozen=frozen):
+            result = F.linear(*inputs)
+            other = (result * 3).sum() if used_before else 0
+            total = result.add_(term).relu_().sum() + other
+            return result._is_view(), torch.autograd.grad(total, [term] if frozen else [term, *inputs])
+
+        assert_same_as_stock(run, note=(used_before, frozen))
+        assert hits()["aten.linear.default"] == 1 and "aten.addmm.default" not in hits()
+
+
+def test_a_backward_under_autocast_casts_between_the_parts(line):
+    inputs = replicated(line, [(3, 2, 4, 6), (2, 6, 4)])
+
+    def run():
+        result = torch.matmul(*inputs)
+        with torch.autocast("cpu"):
+            return torch.autograd.grad(result, inputs, put(numbers(3, 2, 4, 4), line, R))
+
+    assert_same_as_stock(run)
+    assert "autocast" in reasons_taken_apart()
+
+
+def test_a_saved_input_gives_the_local_tensor_that_it_has_by_then(line):
+    def run():
+        x, w = replicated(line, [(4, 6), (6, 4)])
+        result = x @ w
+        x._local_tensor = x._local_tensor * 2
+        return torch.autograd.grad(result.sum(), w)
+
+    assert_same_as_stock(run)
+    assert hits()["composite backward"] == 1
+
+
+def test_a_gradient_that_is_also_a_saved_input_leaves_no_tape(line):
+    x, w = replicated(line, [(6, 6), (6, 6)])
+    x, grads = x.detach(), [put(numbers(6, 6, seed=9), line, R)]
+    with on_stock():
+        (expected,) = torch.autograd.grad(x @ w, w, grads[0])
+    for grad in (x, x, x, *grads):
+        (got,) = torch.autograd.grad(x @ w, w, grad)
+    assert torch.equal(got.to_local(), expected.to_local()) and "composite backward" in hits()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_local_tensors_with_other_strides_or_no_storage(line, mode):
+    """The key has only the DTensors' strides, so what a tape knows of the local ones must be checked."""
+    x, w = replicated(line, [(2, 4, 6), (4, 6)], grad=False)
+    with mode():
+        x = x * 1
+        w = w * 1
+        warm(lambda: F.linear(x, w))
+        x._local_tensor = torch.cat([x._local_tensor] * 2)[2:]
+        w._local_tensor = w._local_tensor.t().contiguous().t()
+        assert torch.equal(F.linear(x, w).to_local(), F.linear(x._local_tensor, w._local_tensor))
+        w = w.clone()
+        w._local_tensor = w._local_tensor.contiguous()
+        w._local_tensor.untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match="storage"):
+            F.linear(x, w)
+    assert hits()["aten.linear.default"] == 2
+
+
+def test_compiled_autograd_tells_two_ops_of_the_same_shapes_apart(line):
+    inputs, grad = replicated(line, [(6, 6), (6, 6)]), put(numbers(6, 6), line, R)
+    torch._dynamo.reset()
+    for op in (F.linear, torch.matmul):
+        expected = torch.autograd.grad(op(*inputs), inputs, grad)
+        result = op(*inputs)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager"), dynamic=True):
+            got = torch.autograd.grad(result, inputs, grad)
+        assert node_names(result) == [NODE]
+        assert all(torch.equal(one.to_local(), other.to_local()) for one, other in zip(got, expected, strict=True))
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])

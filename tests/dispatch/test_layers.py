@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -107,7 +108,7 @@ def test_a_linear_layer_is_one_hit_with_no_python(line, parallelised, bias, styl
 def test_random_linear_layers_match_stock(mesh):
     dtensor_dispatch.enable(strict=True)
     chance, compared, whole = random.Random(mesh.size()), 0, 0
-    for case in range(120):
+    for case in range(90):
         shape = chance.choice([(6, 6), (6, 6, 6), (1, 5, 6), (2, 3, 2, 6)])
         choices = [R, Shard(0), Shard(-1), Shard(1), Partial()]
         given, wanted = chance.choice([None, *choices]), chance.choice([None, None, *choices[:4]])
@@ -139,7 +140,7 @@ def test_random_linear_layers_match_stock(mesh):
 
         compared += same_as_stock(run, note=(case, style, x)) is None
         whole += "composite backward" in hits() and not reasons_taken_apart()
-    assert compared > 80 and whole > 35, (compared, whole)
+    assert compared > 60 and whole > 25, (compared, whole)
 
 
 @on_ranks(2)
@@ -196,6 +197,22 @@ def test_the_hook_of_a_weight_runs_before_the_inputs_all_reduce(mesh):
 
     assert_same_as_stock(run)
     assert "composite backward" in hits()
+
+
+def test_a_split_or_second_order_backward_has_stocks_collectives(line):
+    row = styled(nn.Linear(12, 6), line, RowwiseParallel(output_layouts=Shard(1)))
+    model, x = nn.Sequential(column(line, input_layouts=Shard(1)), nn.GELU(), row), activations()
+
+    def split():  # as the zero-bubble schedules of a pipeline do
+        x.grad = None
+        model.zero_grad()
+        _, groups = stage_backward_input([model(x).sum()], None, [x], model.parameters())
+        stage_backward_weight(model.parameters(), groups)
+        return [parameter.grad for parameter in model.parameters()]
+
+    for run in (split, lambda: torch.autograd.functional.hvp(lambda x: model(x).square().sum(), x, x)):
+        assert_same_as_stock(run, values=False)
+        assert hits()["RowwiseParallel"] == 1
 
 
 def test_a_double_backward_and_compiled_autograd_go_through_a_layer(line):

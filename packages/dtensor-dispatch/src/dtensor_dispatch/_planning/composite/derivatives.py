@@ -95,15 +95,21 @@ def _pass_through(step: Step, grads: dict[int, Tensor], saved: dict[int, Tensor]
             operand = step.arguments[position]
             # The engine does these two between nodes.
             grad = formulas.summed_to(grad, operand)
-            grad = grad if grad.dtype == operand.dtype else grad.to(operand.dtype)
-            grads[operand.number] = grads[operand.number] + grad if operand.number in grads else grad
+            grad = grad if grad.dtype == operand.dtype else formulas.cast(grad, dtype=operand.dtype)
+            grads[operand.number] = formulas.add(grads[operand.number], grad) if operand.number in grads else grad
 
 
 def traced_context(
     derivative: Derivative, start: int, later: list[_torch.StockContext], needed: list[bool]
 ) -> _torch.StockContext:
     """For compiled autograd. The gradient goes back through the boundary calls `later` to the value `start`."""
-    return _torch.StockContext(_Traced, derivative=derivative, start=start, later=later, needed=needed)
+    # Nodes may share a graph only if they differ in sizes alone: Dynamo makes any number that changes symbolic.
+    wiring = [
+        (_operands(step), step.results, [x for x in step.arguments if type(x) is int]) for step in derivative.steps
+    ]
+    structure = str((derivative.ops, wiring, derivative.edges, derivative.saved, start, len(later)))
+    facts = {"derivative": derivative, "start": start, "later": later, "needed": needed, "structure": structure}
+    return _torch.StockContext(_Traced, **facts)
 
 
 class _Traced:

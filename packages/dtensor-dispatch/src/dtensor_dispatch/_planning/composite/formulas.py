@@ -8,7 +8,11 @@ from torch import Tensor
 
 from ... import _torch
 
+# By their ops rather than as methods, since torch's nodes do not go through a patch of `Tensor` either.
 aten: Any = torch.ops.aten
+add, cast, multiply, outer = aten.add.Tensor, aten.to.dtype, aten.mul.Tensor, aten.outer.default
+t, transpose, mm, bmm, mv = aten.t.default, aten.transpose.int, aten.mm.default, aten.bmm.default, aten.mv.default
+
 Saved = Mapping[int, Tensor]
 Grads = Sequence[Tensor | None]
 
@@ -35,15 +39,15 @@ def _unchanged(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -
 
 
 def _t(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
-    return (grad.t(),)
+    return (t(grad),)
 
 
 def _transpose(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
-    return (grad.transpose(step.arguments[1], step.arguments[2]),)
+    return (transpose(grad, step.arguments[1], step.arguments[2]),)
 
 
 def _view(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
-    return (grad.reshape(step.arguments[0].shape),)
+    return (aten.reshape.default(grad, step.arguments[0].shape),)
 
 
 def _expand(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
@@ -51,12 +55,12 @@ def _expand(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> G
 
 
 def _unsqueeze(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
-    return (grad.squeeze(step.arguments[1]),)
+    return (aten.squeeze.dim(grad, step.arguments[1]),)
 
 
 def _squeeze(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
     operand, dim = step.arguments
-    return (grad.unsqueeze(dim) if operand.shape and operand.shape[dim] == 1 else grad,)
+    return (aten.unsqueeze.default(grad, dim) if operand.shape and operand.shape[dim] == 1 else grad,)
 
 
 def _mm(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
@@ -76,21 +80,23 @@ def _addmm(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Gr
 
 def _bmm(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
     left, right = step.arguments
-    of_right = saved[left.number].transpose(1, 2).bmm(grad) if wanted[1] else None
-    return grad.bmm(saved[right.number].transpose(1, 2)) if wanted[0] else None, of_right
+    of_right = bmm(transpose(saved[left.number], 1, 2), grad) if wanted[1] else None
+    return bmm(grad, transpose(saved[right.number], 1, 2)) if wanted[0] else None, of_right
 
 
 def _mv(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
     matrix, vector = step.arguments
     return (
-        grad.outer(saved[vector.number]) if wanted[0] else None,
-        saved[matrix.number].t().mv(grad) if wanted[1] else None,
+        outer(grad, saved[vector.number]) if wanted[0] else None,
+        mv(t(saved[matrix.number]), grad) if wanted[1] else None,
     )
 
 
 def _dot(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
     left, right = step.arguments
-    return grad * saved[right.number] if wanted[0] else None, grad * saved[left.number] if wanted[1] else None
+    return multiply(grad, saved[right.number]) if wanted[0] else None, multiply(grad, saved[left.number]) if wanted[
+        1
+    ] else None
 
 
 def _layer_norm(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
@@ -104,12 +110,12 @@ def _layer_norm(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) 
     return found[0], None, found[1], found[2]
 
 
-def _of_left_factor(grad: Tensor, left: Value, right: Tensor) -> Tensor:
-    return right.mm(grad.t()).t() if _is_column_major(left) else grad.mm(right.t())
+def _of_left_factor(grad: Tensor, left: Value, right: Tensor) -> Any:
+    return t(mm(right, t(grad))) if _is_column_major(left) else mm(grad, t(right))
 
 
-def _of_right_factor(grad: Tensor, left: Tensor, right: Value) -> Tensor:
-    return grad.t().mm(left).t() if _is_column_major(right) else left.t().mm(grad)
+def _of_right_factor(grad: Tensor, left: Tensor, right: Value) -> Any:
+    return t(mm(t(grad), left)) if _is_column_major(right) else mm(t(left), grad)
 
 
 def _is_column_major(matrix: Value) -> bool:
@@ -117,9 +123,9 @@ def _is_column_major(matrix: Value) -> bool:
     return matrix.stride[0] == 1 and matrix.stride[1] == matrix.shape[0]
 
 
-def summed_to(grad: Tensor, operand: Value) -> Tensor:
+def summed_to(grad: Tensor, operand: Value) -> Any:
     """The gradient of an operand that was broadcast."""
-    return grad if tuple(grad.shape) == operand.shape else grad.sum_to_size(operand.shape)
+    return grad if tuple(grad.shape) == operand.shape else aten.sum_to_size.default(grad, operand.shape)
 
 
 FORMULAS: dict[_torch.Op, Callable[[Step, Tensor, Saved, Sequence[bool]], Grads]] = {

@@ -12,6 +12,8 @@ cdef dict dispatcher_attributes, redistribution_globals
 cdef tuple redistribution_switches
 cdef const Op* wait_op
 cdef const Op* unsafe_view_op
+cdef const Op* linear_op
+cdef const Op* matmul_op
 cdef bint FROM_LOCAL_TAKES_GRAD_PLACEMENTS, TO_LOCAL_MARKS_PARAMETERS
 cdef bint TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL, REDISTRIBUTE_BACKWARD_IS_NESTED
 
@@ -39,7 +41,7 @@ cdef int bind_torch(names) except -1:
     global TorchSpec, TorchMesh, TorchSize, TensorMeta, TorchParameter
     global TorchShard, TorchStridedShard, TorchReplicate, TorchPartial, explicit_redistribution, set_eval_frame
     global dispatcher_attributes, redistribution_globals, redistribution_switches, wait_op
-    global TorchModule, TorchLinear, PYTHON_DECOMPOSITION, unsafe_view_op
+    global TorchModule, TorchLinear, PYTHON_DECOMPOSITION, unsafe_view_op, linear_op, matmul_op
     torch_names = names
     shim.tensor_type = <PyTypeObject*>names.torch.Tensor
     shim.dtensor_type = <PyTypeObject*>names.DTensor
@@ -56,7 +58,9 @@ cdef int bind_torch(names) except -1:
     explicit_redistribution, set_eval_frame = names.explicit_redistribution, names.set_eval_frame
     dispatcher_attributes, redistribution_globals = vars(names.dispatcher), vars(names.redistribution)
     redistribution_switches, wait_op = names.REDISTRIBUTION_SWITCHES, handle_of(names.wait_tensor)
+    aten = names.torch.ops.aten
     unsafe_view_op = handle_of(names.unsafe_view)
+    linear_op, matmul_op = handle_of(aten.linear.default), handle_of(aten.matmul.default)
     return 0
 
 

@@ -88,6 +88,13 @@ cdef extern from "shim/views.h" namespace "shim" nogil:
         bint fits(const Tensor&) except +set_python_error
         Tensor of(const Tensor&) except +set_python_error
 
+    cdef cppclass KnownLinear:
+        bint learn(const Tensor&, const Tensor&, const Tensor&) except +set_python_error
+        void forget()
+        bint is_known()
+        bint fits(const Tensor&, const Tensor&) except +set_python_error
+        Tensor of(const Tensor&, const Tensor&) except +set_python_error
+
 
 cdef extern from "shim/modules.h" namespace "shim":
     ternaryfunc generic_call

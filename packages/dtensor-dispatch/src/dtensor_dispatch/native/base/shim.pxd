@@ -38,6 +38,11 @@ cdef extern from "shim/python.h" namespace "shim" nogil:
         void push_back(int64_t)
         void resize(size_t)
 
+    cdef cppclass StoredKey:
+        size_t size()
+        int64_t* data()
+        void assign(int64_t*, int64_t*)
+
     cdef cppclass Ref:
         void set(object)
         PyObject* get()

@@ -4,7 +4,12 @@
 # old entry makes it young again, so a hit on a young entry writes nothing.
 
 cdef class CacheEntry:
-    cdef vector[int64_t] key
+    cdef shim.StoredKey key
+
+
+cdef struct Place:
+    PyObject* entry  # saves a hit the way through the list that owns it
+    Py_ssize_t index
 
 
 cdef inline Digest digest_of(Key& key) noexcept:
@@ -17,7 +22,7 @@ cdef inline Digest digest_of(Key& key) noexcept:
 
 @cython.final
 cdef class Generation:
-    cdef HashMap[Digest, Py_ssize_t] positions
+    cdef HashMap[Digest, Place] positions
     cdef list entries
 
     def __cinit__(self):
@@ -27,7 +32,7 @@ cdef class Generation:
         found = self.positions.find(digest)
         if found == self.positions.end():
             return None
-        cdef CacheEntry entry = <CacheEntry>self.entries[dereference(found).second]
+        cdef CacheEntry entry = <CacheEntry>dereference(found).second.entry
         if entry.key.size() != key.size() or memcmp(entry.key.data(), key.data(), key.size() * sizeof(int64_t)):
             return None
         return entry
@@ -35,10 +40,12 @@ cdef class Generation:
     cdef int put(self, Digest digest, CacheEntry entry) except -1:
         found = self.positions.find(digest)
         if found == self.positions.end():
-            self.positions[digest] = len(self.entries)
             self.entries.append(entry)
+            self.positions[digest] = Place(<PyObject*>entry, len(self.entries) - 1)
         else:
-            self.entries[dereference(found).second] = entry
+            index = dereference(found).second.index
+            self.positions[digest] = Place(<PyObject*>entry, index)
+            self.entries[index] = entry
         return 0
 
 

@@ -18,7 +18,8 @@ cdef class BoundaryPlan(CacheEntry):
         record = self.record = answer.plan
         self.spec, self.mesh, self.serial = spec, PyWeakref_NewRef(mesh, None), next_serial()
         self.fallback_reason = record.fallback_reason
-        self.keeps_spec, self.async_op, self.returns_locally = record.keeps_spec, record.async_op, record.returns_locally
+        self.keeps_spec, self.async_op = record.keeps_spec, record.async_op
+        self.returns_locally = record.returns_locally
         self.cast_before, self.cast_after = dtype_code(record.cast_before), dtype_code(record.cast_after)
         self.redistribution = None if record.redistribution is None else Redistribution(record.redistribution)
         self.output = output_for(record.output, answer.output_fields)

@@ -87,14 +87,14 @@ cdef class Recording:
             local.uses.push_back(Use(call.operands[i].argument, operands[i], False))
             if plan.redistributions and plan.redistributions[i] is not None:
                 local.uses.back().value = self.add_redistribution(plan.redistributions[i], signature, operands[i])
-        cdef TrackedView view = self.track_view(plan, op, local.arguments, operands) if signature.shares_version else None
+        view = self.track_view(plan, op, local.arguments, operands) if signature.shares_version else None
         plan.rewrite(local.arguments)
         for i in range(results.size()):
             local.results.push_back(self.add_result(signature, plan, i, operands[0], results[i]))
             if view is not None:
                 self.tracked_views[local.results[i]] = view
-        if not plan.redistributions and (signature.is_view or local.op == unsafe_view_op):
-            self.learn_view(&local, call.operands[0].local, results)
+        if not plan.redistributions and local.results.size() == 1 and local.results[0] >= 0:
+            self.learn_quicker_way(&local, call, tensor_of(slot(object_of(results[0].toTensor()), LOCAL_SLOT)))
         self.tape.calls.push_back(local)
         if self.parts is not None:
             arguments = [None if is_operand(call.arguments[i]) else shim.to_python(call.arguments[i])
@@ -110,12 +110,17 @@ cdef class Recording:
         view.base = operands[0] if is_simple and operands[0] not in self.tracked_views else -1
         return view
 
-    cdef int learn_view(self, LocalCall* local, const Tensor& base, Stack& results) except -1:
-        if local.uses.size() != 1 or local.results.size() != 1 or local.results[0] < 0:
-            return 0
-        cdef PyObject* view = slot(object_of(results[0].toTensor()), LOCAL_SLOT)
-        if local.view.learn(base, tensor_of(view)) and not self.tape.skipped.add_backend(local.op, base):
-            local.view.forget()
+    cdef int learn_quicker_way(self, LocalCall* local, Call* call, const Tensor& result) except -1:
+        cdef const Tensor* first = &call.operands[0].local
+        cdef fusing.SkippedKernels* skipped = &self.tape.skipped
+        if local.uses.size() == 1 and (local.is_view or local.op == unsafe_view_op):
+            if local.view.learn(first[0], result) and not skipped.add_backend(local.op, first[0]):
+                local.view.forget()
+        elif local.uses.size() == 2 and local.op == linear_op:
+            if local.linear.learn(first[0], call.operands[1].local, result) and not (
+                skipped.add_backend(linear_op, first[0]) and skipped.add_backend(matmul_op, first[0])
+            ):
+                local.linear.forget()
         return 0
 
     cdef int value_of(self, Operand* operand) except -2:
@@ -194,6 +199,7 @@ cdef class Recording:
                 has_result |= call.results[j] >= 0
             if not has_result:
                 call.view.forget()
+                call.linear.forget()
             if call.is_view and not has_result:
                 calls.erase(calls.begin() + i)
                 continue

@@ -15,7 +15,9 @@ cdef cppclass LocalCall:
     vector[Use] uses
     vector[int] results  # -1 for one that nothing needs
     bint is_view
+    # Quicker ways to make the call, for tensors like those that it was recorded with.
     fusing.KnownView view
+    fusing.KnownLinear linear
 
 
 @cython.final
@@ -76,11 +78,7 @@ cdef class Tape:
         stack.reserve(8)
         for i in range(self.calls.size()):
             call = &self.calls[i]
-            use = &call.uses[0]
-            if call.view.fits(values[use.value]):
-                values[call.results[0]] = call.view.of(values[use.value])
-                if use.is_last:
-                    values[use.value] = Tensor()
+            if run_known_call(call, values):
                 continue
             stack.assign(call.arguments.begin(), call.arguments.end())
             for j in range(call.uses.size()):
@@ -110,6 +108,21 @@ cdef class Tape:
             return None
         local = shim.THPVariable_Wrap(move(values[value]))
         return result_of(<Output>self.outputs[value], local, meshes[self.mesh_inputs[value]], True)
+
+
+cdef inline bint run_known_call(LocalCall* call, vector[Tensor]& values) except -1 nogil:
+    cdef const Tensor* first = &values[call.uses[0].value]
+    cdef size_t i
+    if call.view.fits(first[0]):
+        values[call.results[0]] = call.view.of(first[0])
+    elif call.linear.is_known() and call.linear.fits(first[0], values[call.uses[1].value]):
+        values[call.results[0]] = call.linear.of(first[0], values[call.uses[1].value])
+    else:
+        return False
+    for i in range(call.uses.size()):
+        if call.uses[i].is_last:
+            values[call.uses[i].value] = Tensor()
+    return True
 
 
 cdef int redistribute_operand(Redistribution redistribution, Tensor& local, mesh, Counters counters) except -1:

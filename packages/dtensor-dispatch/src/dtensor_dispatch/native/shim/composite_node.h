@@ -100,7 +100,9 @@ class CompositeNode final : public TraceableNode {
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override {
     HoldGil gil;
     traced_.clear();
-    collect_for_tracing(args, checked(composite_context(history_, traced_)));
+    pybind11::object context = checked(composite_context(history_, traced_));
+    args.collect(static_cast<int64_t>(PyObject_Hash(context.attr("structure").ptr())));
+    collect_for_tracing(args, std::move(context));
     args.collect(traced_);
     for (size_t i = 0; i < num_outputs(); ++i) {
       args.collect(task_should_compute_output(i));

@@ -33,6 +33,8 @@ struct Few : c10::SmallVector<T, room> {
 };
 using Key = Few<int64_t, 40>;
 
+using StoredKey = c10::SmallVector<int64_t, 10>;  // most ops' keys then lie inside their plans
+
 struct HoldGil {
   PyGILState_STATE before = PyGILState_Ensure();
   ~HoldGil() { PyGILState_Release(before); }

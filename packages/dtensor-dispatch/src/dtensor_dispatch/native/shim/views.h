@@ -1,6 +1,9 @@
 // Making a view again without the dispatcher, which costs several times what the view does.
 #pragma once
 
+#include <ATen/ops/mm_ops.h>
+#include <c10/util/strides.h>
+
 #include "wrapper.h"
 
 namespace shim {
@@ -21,6 +24,8 @@ class KnownView {
   }
 
   void forget() { is_known_ = false; }
+
+  at::IntArrayRef sizes() const { return sizes_; }
 
   bool fits(const at::Tensor& base) const {
     return is_known_ && base.key_set() == keys_ && base.sizes().equals(base_sizes_) &&
@@ -44,6 +49,35 @@ class KnownView {
   bool is_known_ = false;
   c10::DispatchKeySet keys_;
   at::DimVector base_sizes_, base_strides_, sizes_, strides_;
+};
+
+// Under inference mode `linear` has a sharding rule of its own, so it is the local op. With no bias and a contiguous
+// input, torch makes it one `mm` between three views.
+class KnownLinear {
+ public:
+  // With the local op's dispatch state.
+  bool learn(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& result) {
+    is_known_ = is_dense(input) && is_dense(weight) && is_dense(result) && input.dim() > 2 && weight.dim() == 2 &&
+                input.numel() && result.numel() && input.strides().equals(c10::contiguous_strides(input.sizes())) &&
+                rows_.learn(input, input.view({-1, input.size(-1)})) && columns_.learn(weight, weight.t()) &&
+                result.is_contiguous() && unfolded_.learn(result.view({-1, result.size(-1)}), result);
+    return is_known_;
+  }
+
+  void forget() { is_known_ = false; }
+
+  bool is_known() const { return is_known_; }
+
+  bool fits(const at::Tensor& input, const at::Tensor& weight) const { return rows_.fits(input) && columns_.fits(weight); }
+
+  at::Tensor of(const at::Tensor& input, const at::Tensor& weight) const {
+    at::Tensor product = at::_ops::mm::call(rows_.of(input), columns_.of(weight));
+    return unfolded_.fits(product) ? unfolded_.of(product) : product.view(unfolded_.sizes());
+  }
+
+ private:
+  bool is_known_ = false;
+  KnownView rows_, columns_, unfolded_;
 };
 
 }  // namespace shim
