@@ -172,7 +172,8 @@ def sanitize(session: nox.Session) -> None:
     settings |= {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
     session.run("python", "-m", "dtensor_dispatch", "build", env=settings)
     names = "ops keys boundary invalidation lifetimes numbers_and_lists verify shapes odd_input exceptions counts"
-    files = [f"tests/dispatch/test_{name}.py" for name in [*names.split(), "other_peoples_changes"]]
+    names += " other_peoples_changes composite_ops composite_backward composite_observers layers reads shortcuts"
+    files = [f"tests/dispatch/test_{name}.py" for name in names.split()]
     session.run(
         "pytest", "--capture=sys", "-k", "not million and not every_kind", *files, *session.posargs, env=settings
     )

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import dtensor_dispatch
 from support.dtensors import describe, first_difference, on_stock, put
+from support.fused import COMPOSITE_OPS, hits, without_graph
 
 from .stock_faults import STOCK_FAULTS, is_stock_fault
 
@@ -138,9 +139,14 @@ def check_op(index, sample_count, keep=lambda sample: True):
         except TooSlow:
             counts["ops too slow on stock"] += 1
             break
-        for phase in ("cold", "warm"):
-            if (got := run()) != expected:
-                text = f"{info.full_name} {variant}, {layout}, {phase}: {first_difference(got, expected)}"
+        for phase in ("cold", "warm", "with a backward's tape"):
+            if phase not in ("cold", "warm") and "composite backward" not in hits():
+                break
+            got, wanted = run(), expected
+            if COMPOSITE_OPS & hits().keys():  # whose graph is shorter
+                got, wanted = (without_graph(list(side)) for side in (got, expected))
+            if got != wanted:
+                text = f"{info.full_name} {variant}, {layout}, {phase}: {first_difference(got, wanted)}"
                 differences.append(Difference(variant, text, is_stock_fault(info.full_name, variant, sample)))
         counts["cases"] += 1
         if not isinstance(expected[0], type):

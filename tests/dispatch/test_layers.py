@@ -28,7 +28,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dtensor_dispatch
 from dtensor_dispatch._runtime import layers
-from support.dtensors import on_stock, put
+from support.dtensors import RELEASE, on_stock, put
 from support.fused import (
     NODE,
     TIMES,
@@ -94,10 +94,13 @@ def test_a_linear_layer_is_one_hit_with_no_python(line, parallelised, bias, styl
     with on_stock() if parallelised == "before enable" else contextlib.nullcontext():
         layer = styled(Defined(6, 12, bias=bias), line, style())
     x = numbers(2, 4, width).requires_grad_()
+    with on_stock():
+        expected = layer(x).tolist()
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
-            if same_as_stock(lambda: step(layer, x)):
-                assert mode is torch.inference_mode  # in which stock cannot view a parameter
+            if mode is not torch.inference_mode or RELEASE > (2, 11):  # which cannot view a parameter in that mode
+                assert_same_as_stock(lambda: step(layer, x))
+            assert [layer(x).tolist() for _ in range(TIMES)] == [expected] * TIMES
             dtensor_dispatch.reset_stats()
             assert python_calls(lambda: layer(x)) == [] and hits() == {style.__name__: 1}
             assert_all_whole()
@@ -227,7 +230,8 @@ def test_a_double_backward_and_compiled_autograd_go_through_a_layer(line):
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
             return [grad.detach() for grad in torch.autograd.grad(loss, (layer.weight, layer.bias))]
 
-    for run in (twice, compiled):
+    # On torch 2.11 the backward of to_local is not differentiable.
+    for run in (twice, compiled) if RELEASE > (2, 11) else (compiled,):
         assert_same_as_stock(run)
         assert hits()["ColwiseParallel"] == 1
 

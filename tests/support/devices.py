@@ -15,6 +15,7 @@ import dtensor_dispatch
 
 from . import ranks, simulated
 from .dtensors import describe, first_difference, on_stock
+from .fused import without_graph
 from .transport import Transport
 
 FAKE_RANK, FAKE_RANKS = 1, 4
@@ -148,7 +149,7 @@ class Device:
             gc.enable()
         log, peak = self.take_log(), self.module.max_memory_allocated() - before
         self.module.synchronize()
-        return Observed(describe(result), log, peak)
+        return Observed(without_graph(describe(result)), log, peak)
 
     def assert_as_stock(self, run, may_fall_back=()):
         """`run` must give stock's result and log with no more memory, when it plans and when it replays.
@@ -161,6 +162,7 @@ class Device:
         # Only the peak of stock's first run counts, since it also did the program's own lazy set-up.
         self.observe(run).assert_as(warm._replace(peak=max(first.peak, warm.peak)), "in the first run")
         dtensor_dispatch.reset_stats()
+        self.observe(run).assert_as(warm, "in the run that records the backward of composite ops")
         self.observe(run).assert_as(warm, "in the warm run")
         stats = dtensor_dispatch.stats()
         unexpected = [key for key in stats.fallbacks if not any(word in " ".join(key) for word in may_fall_back)]

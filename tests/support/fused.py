@@ -1,6 +1,7 @@
 """Comparing composite ops and layers with stock. Their autograd graphs are shorter, so those are left out."""
 
 import sys
+import traceback
 
 import torch
 
@@ -8,6 +9,7 @@ import dtensor_dispatch
 from dtensor_dispatch._runtime.stats import all_counters
 from support.dtensors import collectives, describe, first_difference, on_stock
 
+COMPOSITE_OPS = {f"aten.{name}.default" for name in ("linear", "matmul", "layer_norm", "rms_norm")}
 NODE = "CompositeBackward"
 # The first call records the forward, the second the backward, and the third replays both.
 TIMES = 3
@@ -80,9 +82,15 @@ def numbers(*shape, seed=0):
 
 
 def python_calls(run):
-    """The names of the Python functions that `run` calls, on this thread."""
+    """The names of the Python functions that `run` calls on this thread, other than those of a fake process group."""
     names = []
-    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+
+    def note(frame, event, _):
+        files = [caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)]
+        if event == "call" and not any(file.endswith("_backends/fake.py") for file in files):
+            names.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
     try:
         run()
     finally:

@@ -6,7 +6,7 @@
 cdef class Unwrapped:
     cdef object local, spec, mesh
     cdef object dtensor  # once there is one
-    cdef str refusal  # why no plan may take it; then only `dtensor` may be set
+    cdef str refusal  # why no plan may take it; then its spec and its mesh may be missing
     # Until there is a DTensor.
     cdef Output output
     cdef bint shares_spec  # with other results of the same plan

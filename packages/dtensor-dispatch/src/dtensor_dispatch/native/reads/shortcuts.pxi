@@ -14,7 +14,6 @@ cdef extern from "shim/shortcuts.h" namespace "shim":
     object (*read_server "shim::serve_read")(object, ReadCall&)
     size_t add_shortcut(object, object) except +set_python_error
     void switch_shortcut(size_t, bint)
-    bint torch_function_mode_is_on()
     bint has_all_its_data(const Tensor&) except +set_python_error
     bint is_constructed(object)
     bint hides_method(object, str) except +set_python_error

@@ -91,7 +91,7 @@ cdef object answer_submesh(Shortcut shortcut, mesh, selection, ReadCall& call):
         return call.on_stock()
     if names == getattr(mesh, DIM_NAMES, None):
         return mesh
-    cdef KnownGrid known = None if is_traced() or torch_function_mode_is_on() else known_grid_of(shortcut, mesh)
+    cdef KnownGrid known = None if is_traced() or fusing.has_torch_function_mode() else known_grid_of(shortcut, mesh)
     cdef tuple circumstances = None if known is None else circumstances_of(mesh)
     if circumstances is None:
         return call.on_stock()

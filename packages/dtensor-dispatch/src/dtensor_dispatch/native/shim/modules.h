@@ -15,7 +15,7 @@ inline PyObject* call_generically(PyObject* module, PyObject* args, PyObject* kw
   return generic_call(module, args, kwargs);
 }
 
-// If not, Dynamo is off on every thread.
+// Whether Dynamo on some thread, or a debugger, is waiting to be shown each Python frame.
 inline bool frames_are_intercepted() {
   return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
 }

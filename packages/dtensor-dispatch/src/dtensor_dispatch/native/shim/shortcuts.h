@@ -3,12 +3,10 @@
 // Python 3.11 alone goes past the entry point when Python code calls a Python method, which then runs as on stock.
 #pragma once
 
-#include <ATen/PythonTorchFunctionTLS.h>
-
 #include <array>
 #include <utility>
 
-#include "python.h"
+#include "modules.h"
 
 namespace shim {
 
@@ -58,18 +56,13 @@ constexpr size_t most_shortcuts = 32;
 inline std::array<Entry, most_shortcuts> entries{};
 inline PyObject* (*serve_read)(PyObject* shortcut, ReadCall&) = nullptr;
 
-// Dynamo, or a debugger, is waiting to be shown each Python frame.
-inline bool frames_are_watched() {
-  return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) != _PyEval_EvalFrameDefault;
-}
-
 template <size_t index>
 PyObject* enter(PyObject* function, PyObject* const* arguments, size_t flagged_count, PyObject* keywords) {
   const Entry& entry = entries[index];
   ReadCall call{entry.stock, function, arguments, flagged_count, keywords};
   // Dynamo copies a function together with its entry point, and a function's code can be replaced.
   const bool changed = function != entry.function || (entry.code && PyFunction_GET_CODE(function) != entry.code);
-  if (changed || (entry.code && frames_are_watched())) {
+  if (changed || (entry.code && frames_are_intercepted())) {
     return call.on_stock();
   }
   return serve_read(entry.shortcut, call);
@@ -122,8 +115,6 @@ inline void switch_shortcut(size_t index, bool on) {
 #endif
   entry_point_of(entry.function) = to;
 }
-
-inline bool torch_function_mode_is_on() { return at::impl::torch_function_mode_enabled(); }
 
 // False for a tensor whose storage has been shrunk under it.
 inline bool has_all_its_data(const at::Tensor& contiguous) {
