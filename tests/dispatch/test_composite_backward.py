@@ -1,6 +1,7 @@
 """The one autograd node of a composite op: what it saves, and the unusual ways of running it."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -87,6 +88,21 @@ def test_writing_to_a_result_that_is_a_view_on_stock(mesh):
 
         assert_same_as_stock(run, note=(used_before, frozen))
         assert hits()["aten.linear.default"] == 1 and "aten.addmm.default" not in hits()
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_a_view_that_was_used_on_another_thread_and_then_written_to(line, retain_graph):
+    """That thread's nodes have lower sequence numbers, so the base's gradient comes first."""
+
+    def run():
+        inputs = replicated(line, [(2, 4, 6), (4, 6), (4,)])
+        result = F.linear(*inputs)
+        with ThreadPoolExecutor(1) as pool:
+            other = pool.submit(lambda: (result * 3).sum()).result()
+        return torch.autograd.grad(result.relu_().sum() + other, inputs, retain_graph=retain_graph)
+
+    assert_same_as_stock(run)
+    assert hits()["aten.linear.default"] == 1 and "aten.addmm.default" not in hits()
 
 
 def test_a_backward_under_autocast_casts_between_the_parts(line):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import (
@@ -306,6 +307,14 @@ def test_whoever_comes_to_a_warm_layer_sees_what_they_see_on_stock(line, arrival
     layer, x = column(line), activations()
     warm(layer, x)
     assert python_calls(lambda: layer(x)) == []
+
+
+def test_under_the_python_dispatcher_a_layer_waits_as_on_stock(line):
+    layer, x = styled(nn.Linear(12, 6), line, RowwiseParallel()), activations()
+    warm(layer, x)
+    with enable_python_dispatcher():
+        assert_same_as_stock(lambda: layer(x))
+    assert "tracer" in reasons_taken_apart()
 
 
 def test_a_hook_that_the_forward_registers_runs_in_the_same_call(line):

@@ -28,6 +28,7 @@ def test_a_million_hits_leak_nothing(line):
         gc.collect()
         return [sys.getrefcount(held) for held in (x, x._spec, x._local_tensor, line, shard[0], DTensor)]
 
+    work(10)  # what earlier tests left may take more than one collection to go
     counts, blocks = work(10), sys.getallocatedblocks()
     with replayed():
         assert work(72_000) == counts

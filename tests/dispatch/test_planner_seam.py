@@ -40,7 +40,8 @@ def test_the_stub_has_the_modules_functions():
 @pytest.mark.parametrize("name", [name for name, node in STUB.items() if isinstance(node, ast.ClassDef)])
 def test_the_stub_has_every_member_of_a_class_and_no_other(name):
     loop = state.installed.loop
-    instance = {"Loop": loop, "Counters": loop.all_counters()[0]}[name]
+    shortcut = state.installed.patches._shortcuts[0]
+    instance = {"Loop": loop, "Counters": loop.all_counters()[0], "Shortcut": shortcut}[name]
     methods = {node.name: node for node in STUB[name].body if isinstance(node, ast.FunctionDef)}
     attributes = {node.target.id: node.annotation for node in STUB[name].body if isinstance(node, ast.AnnAssign)}
     if constructor := methods.pop("__init__", None):

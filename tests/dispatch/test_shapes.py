@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 import dtensor_dispatch
 from dtensor_dispatch._runtime.stats import all_counters
 from support.dtensors import RELEASE, agrees_with_stock, assert_as_stock, on_stock, put, replayed
+from support.fused import COMPOSITE_OPS, hits, without_graph
 from support.ranks import on_ranks
 
 aten = torch.ops.aten
@@ -55,11 +56,11 @@ RESIZED = {
     "mm": "mm",
     "mm, any sizes": "mm",
     "bmm": "bmm",
-    "linear": "addmm",
+    "linear": "linear",
     "reductions": "sum mean amax linalg_vector_norm",
     "softmax": "_softmax _log_softmax",
-    "layer_norm": "native_layer_norm",
-    "rms_norm": "rsqrt",
+    "layer_norm": "layer_norm",
+    "rms_norm": "rms_norm",
     "transposes": "transpose permute unsqueeze squeeze",
     "flatten": "view",
     "flatten and back": "view",
@@ -109,10 +110,14 @@ def resized_ops():
     return {one.name.removeprefix("aten.").partition(".")[0] for one in all_counters() if one.resized}
 
 
+def comparable(facts):
+    return without_graph(facts) if COMPOSITE_OPS & hits().keys() else facts
+
+
 def compare(op, sizes, operands, values, note):
     """Return the ops that were resized in the call, or None if it raises."""
     dtensor_dispatch.reset_stats()
-    raised = agrees_with_stock(lambda: with_gradients(op, sizes, operands), 1, values, note)
+    raised = agrees_with_stock(lambda: with_gradients(op, sizes, operands), 1, values, note, comparable)
     return None if raised else resized_ops()
 
 

@@ -115,7 +115,7 @@ def first_difference(ours, stock, path=""):
     return f"at {path or 'the top'} we give {ours}, and stock gives {stock}"
 
 
-def agrees_with_stock(run, times=2, values=True, note=None):
+def agrees_with_stock(run, times=2, values=True, note=None, compared=lambda facts: facts):
     """Assert that we do what stock does, be that to raise. Return the class of its exception, or None.
 
     Two sides that both raise have compared nothing, so the caller must see to it that enough calls ran.
@@ -124,7 +124,7 @@ def agrees_with_stock(run, times=2, values=True, note=None):
         expected = outcome(run, values)
     for _ in range(times):
         got = outcome(run, values)
-        if got != expected:
+        if (compared(got[0]), got[1]) != (compared(expected[0]), expected[1]):
             raise AssertionError(f"{note}: {first_difference(got, expected)}")
     return expected[0] if isinstance(expected[0], type) and issubclass(expected[0], Exception) else None
 

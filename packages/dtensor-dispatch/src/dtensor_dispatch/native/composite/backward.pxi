@@ -85,7 +85,9 @@ cdef class BackwardRun:
         derivative, grads = self.history.plan.derivative, self.handed or {}
         saved = dict(zip(derivative.saved, saved_dtensors(self.history, self.locals_, self.sources, grad_mode())))
         if self.grad is not None:
-            grads[self.history.start] = wrapped(self.grad)
+            start, grad = self.history.start, wrapped(self.grad)
+            grads[start] = grads[start] + grad if start in grads else grad
+            grad = None
         self.values.clear()
         self.let_go()
         if recording is not None:
@@ -108,7 +110,7 @@ cdef int composite_backward(kept, vector[Tensor]& grads, vector[Tensor]& results
     run.history, run.handed = history, history.take_handed()
     if not grads[0].defined() and shim.to_local_fills_gradient and ends_with_to_local(history):
         grads[0] = history.node.zeros_for_gradient()
-    if not run.handed and (not grads[0].defined() or history.hand_over(grads[0])):
+    if not (run.handed or grads[0].defined()) or history.hand_over(grads[0], run.handed):
         return 0
     reason = reason_against_backward_tape(run)
     if reason is None:

@@ -5,6 +5,7 @@
 # gradients up between two parts. So when several run in one backward, each hands its gradient to the last.
 
 @cython.final
+@cython.no_gc
 cdef class History:
     """What a node knows of its forward, apart from tensors."""
     cdef fusing.CompositeNode* node  # null once that is freed
@@ -14,9 +15,14 @@ cdef class History:
     cdef bint has_saved
     cdef list later_plans  # of the boundary calls that this value then went through
     cdef tuple successors  # the Histories that it hands its gradient to if they run, the last one first
+    cdef PyObject* of_view  # another such: for a base, its view's, which owns this one; or null
     # For a successor, by the id of a backward.
     cdef dict handed  # gradients by value
     cdef set finished
+
+    def __dealloc__(self):
+        if self.successors and (<History>self.successors[0]).of_view == <PyObject*>self:
+            (<History>self.successors[0]).of_view = NULL
 
     cdef inline object mesh_of(self, int value):
         return self.meshes[self.plan.tape.mesh_inputs[value]]
@@ -26,26 +32,32 @@ cdef class History:
 
     cdef History for_other_node(self, int start):
         """Of a node that runs before this one."""
-        if self.finished is None:
-            self.handed, self.finished = {}, set()
+        self.expect_gradients()
         cdef History other = new_history(self.plan, self.meshes, start)
         other.successors = (*self.successors, self)
         return other
 
-    cdef inline bint hand_over(self, Tensor& grad) except -1:
-        cdef History successor
-        for successor in self.successors:
-            if successor.node != NULL and successor.node.is_scheduled() and successor.accepts(self.start, grad):
+    cdef inline int expect_gradients(self) except -1:
+        if self.finished is None:
+            self.handed, self.finished = {}, set()
+        return 0
+
+    cdef inline bint hand_over(self, Tensor& grad, dict handed) except -1:
+        """Whether another node of this call is still to run, and has taken these on."""
+        cdef History other
+        for other in self.successors + (<History>self.of_view,) if self.of_view else self.successors:
+            if other.node != NULL and other.node.is_scheduled() and fusing.current_backward() not in other.finished:
+                for value, given in (handed or {}).items():
+                    other.accept(value, given)
+                if grad.defined():
+                    other.accept(self.start, shim.THPVariable_Wrap(move(grad)))
                 return True
         return False
 
-    cdef bint accepts(self, int value, Tensor& grad) except -1:
-        backward_id = fusing.current_backward()
-        if backward_id in self.finished:
-            return False
-        grads, given = self.handed.setdefault(backward_id, {}), shim.THPVariable_Wrap(move(grad))
-        grads[value] = grads[value] + given if value in grads else given
-        return True
+    cdef int accept(self, value, grad) except -1:
+        grads = self.handed.setdefault(fusing.current_backward(), {})
+        grads[value] = grads[value] + grad if value in grads else grad
+        return 0
 
     cdef inline dict take_handed(self):
         if self.finished is None:
@@ -90,6 +102,9 @@ cdef int add_view_node(History of_base, view) except -1:
     )
     history.node.share_saved(of_base.node[0])
     history.has_saved = True
+    # If the view was also used on another thread, the engine may reach the base's node first.
+    of_base.of_view = <PyObject*>history
+    history.expect_gradients()
     node.attach(tensor_of(<PyObject*>view))
     return 0
 

@@ -59,7 +59,8 @@ inline bool is_dense(const at::Tensor& tensor) {
 // Dispatch modes, tracers and torch.func all work by adding a key to the thread's dispatch state. Keys
 // below Python's do not count: fake tensors can leave one behind for good.
 inline bool observed() {
-  constexpr auto watching = above_python | c10::DispatchKeySet(c10::DispatchKey::Python);
+  constexpr auto watching =
+      above_python | c10::DispatchKeySet({c10::DispatchKey::Python, c10::DispatchKey::PythonDispatcher});
   constexpr c10::DispatchKeySet harmless({c10::DispatchKey::ADInplaceOrView, c10::DispatchKey::PythonTLSSnapshot});
   const uint64_t mask = watching.raw_repr() & ~harmless.raw_repr() & ~c10::full_backend_mask;
   return (c10::impl::tls_local_dispatch_key_set().included_.raw_repr() & mask) != 0 ||
