@@ -95,11 +95,11 @@ def test_a_linear_layer_is_one_hit_with_no_python(line, parallelised, bias, styl
     with on_stock() if parallelised == "before enable" else contextlib.nullcontext():
         layer = styled(Defined(6, 12, bias=bias), line, style())
     x = numbers(2, 4, width).requires_grad_()
-    with on_stock():
-        expected = layer(x).tolist()
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
             if mode is not torch.inference_mode or RELEASE > (2, 11):  # which cannot view a parameter in that mode
+                with on_stock():  # in each mode, since torch may choose other collectives, which have no peers here
+                    expected = layer(x).tolist()
                 assert_same_as_stock(lambda: step(layer, x))
             assert [layer(x).tolist() for _ in range(TIMES)] == [expected] * TIMES
             dtensor_dispatch.reset_stats()
