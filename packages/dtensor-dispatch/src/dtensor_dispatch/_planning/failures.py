@@ -106,7 +106,7 @@ def _is_bug(error: BaseException) -> bool:
     """Whether it was raised by our code, or by something that we called other than torch or dtensor-core."""
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     # An error from torch's C++ has no frame of its own, so the binding module counts as torch.
-    ours = [name.startswith(f"{PACKAGE}.") and name != _BINDINGS for name in modules]
+    ours = [name.startswith(f"{PACKAGE}.") and not f"{name}.".startswith(f"{_BINDINGS}.") for name in modules]
     if not any(ours):
         return False
     called = modules[len(ours) - ours[::-1].index(True) :]

@@ -10,7 +10,7 @@ import torch
 
 from .. import _torch
 from .._planning import scope
-from . import bypassed, layers, reads
+from . import bypassed, fsdp, layers, reads
 
 if TYPE_CHECKING:
     from ..native._native import Loop
@@ -115,6 +115,7 @@ class Patches:
     def _replacements(self) -> Iterator[_torch.Patch]:
         yield from scope.patches()
         yield from layers.patches(self._loop)
+        yield from fsdp.patches()
         for owner, name in _torch.CACHE_CLEARERS:
             yield owner, name, self._also_clearing_ours(getattr(owner, name))
         # These only count. torch makes a node for each forward, and applies it for each backward.

@@ -1,6 +1,6 @@
 """Every private name of torch's that the package uses, and what differs between its versions.
 
-The native module is handed this module at install.
+The native module is handed this module at install. The others here have the names that only one part needs.
 """
 
 import contextlib
