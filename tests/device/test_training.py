@@ -67,7 +67,7 @@ def test_checkpointing(device, mesh, kind):
     if kind == "selective":
         options["context_fn"] = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
     call = functools.partial(checkpoint, model, **options)
-    under_its_modes = ["a dispatch mode", "the forward went to torch"] if kind == "selective" else []
+    under_its_modes = ["_CachedTorchDispatchMode"] if kind == "selective" else []  # which answers the saved ops
     device.assert_as_stock(lambda: step(model, call, device.randn(4, 8).requires_grad_()), under_its_modes)
 
 

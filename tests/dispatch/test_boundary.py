@@ -203,3 +203,30 @@ def test_the_boundary_traces_whole_whenever_it_was_imported(mesh, backend):
         result.sum().backward()
         assert torch.equal(result, 6 * GRID) and torch.equal(local.grad, torch.full((2, 4), 6.0))
         dtensor_dispatch.disable()
+
+
+def test_from_local_takes_the_current_mesh(line, square):
+    def wrap():
+        made = DTensor.from_local(GRID)
+        return made, made.device_mesh.shape
+
+    for mesh in (line, square):
+        with square, mesh:
+            assert_as_stock(wrap)
+            with replayed():
+                wrap()
+    assert_as_stock(wrap, raises=RuntimeError)
+
+
+@on_ranks(2)
+def test_a_half_precision_norm_is_reduced_as_on_stock(mesh):
+    dtensor_dispatch.enable(strict=True)
+    for dtype in (torch.float16, torch.bfloat16):
+        x = put((torch.randn(6, 4) * 70).to(dtype), mesh, Shard(0))  # whose squares add up to more than a half holds
+
+        def normalise(x=x):
+            return x / x.norm(), x.norm(dim=0).redistribute(mesh, [Shard(0)]), x.norm(3).full_tensor()
+
+        assert_as_stock(normalise)
+        with replayed():
+            normalise()

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import dtensor_dispatch
-from support.dtensors import GRID, counts, put
+from support.dtensors import GRID, UNPLANNED, counts, declined, put, unplanned
 
 HIT, MISS, FALLBACK = (1, 0, 0), (0, 1, 0), (0, 0, 1)
 
@@ -84,7 +84,7 @@ def test_waiting_for_a_local_tensor_is_part_of_the_op(line):
 
     pending().neg()
     assert counted(pending().neg) == HIT
-    assert counted(functools.partial(torch.rand_like, pending())) == FALLBACK
+    assert counted(functools.partial(unplanned, pending())) == FALLBACK
     assert counted(pending().to_local().neg) == HIT
 
 
@@ -117,11 +117,13 @@ def test_an_op_under_modes(line):
         assert [counted(x.neg), counted(x.neg)] == [MISS, HIT]
         with PassesOn():
             assert counted(x.neg) == HIT
-        torch.rand_like(x)
-        assert dtensor_dispatch.stats().fallbacks == {("aten.rand_like.default", "the op is random"): 1}
+        unplanned(x)
+        assert dtensor_dispatch.stats().fallbacks == {UNPLANNED: 1}
     for mode in (StandsAside, Answers):
         with mode():
             assert counted(x.neg) == FALLBACK
+            with declined(f"is active: {mode.__name__}"):
+                x.neg()
 
 
 def test_selective_checkpointing(line):
@@ -138,10 +140,7 @@ def test_selective_checkpointing(line):
     step()
     counts()
     forward, backward = step()
-    assert forward == (1, 0, 3) and (backward.hits, backward.misses) == (1, 0)
-    assert {name: count for (name, _), count in backward.fallbacks.items()} == {
-        f"{name} backward": 1 for name in ("from_local", "redistribute", "to_local")
-    }
+    assert forward == (4, 0, 0) and (backward.hits, backward.misses, backward.fallbacks) == (4, 0, {})
 
 
 def test_a_reference_from_before_enable_is_counted(line):

@@ -10,7 +10,18 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dtensor_dispatch
 from dtensor_dispatch._runtime.stats import all_counters
-from support.dtensors import GRID, RELEASE, agrees_with_stock, assert_as_stock, layouts, on_stock, put, replayed
+from support.dtensors import (
+    GRID,
+    RELEASE,
+    UNPLANNED,
+    agrees_with_stock,
+    assert_as_stock,
+    layouts,
+    on_stock,
+    put,
+    replayed,
+    unplanned,
+)
 from support.ranks import on_ranks
 
 OPS = {
@@ -138,6 +149,6 @@ def test_errors_are_stocks(line):
 def test_what_is_declined_is_counted_with_its_reason(line):
     x = put(GRID, line, Shard(0))
     dtensor_dispatch.reset_stats()
-    torch.rand_like(x)
-    torch.rand_like(x)
-    assert dtensor_dispatch.stats().fallbacks == {("aten.rand_like.default", "the op is random"): 2}
+    unplanned(x)
+    unplanned(x)
+    assert dtensor_dispatch.stats().fallbacks == {UNPLANNED: 2}

@@ -3,11 +3,10 @@ import json
 import textwrap
 
 import pytest
-import torch
 from torch.distributed.tensor import Shard
 
 import dtensor_dispatch
-from support.dtensors import GRID, put
+from support.dtensors import GRID, UNPLANNED, put, unplanned
 from support.programs import FAKE_MESH, python
 
 TOOL = ("-m", "dtensor_dispatch")
@@ -18,7 +17,7 @@ def test_the_report_has_ops_reasons_and_moved_bytes(line):
     dtensor_dispatch.clear_cache()
     dtensor_dispatch.reset_stats()
     for _ in range(3):
-        x.softmax(0), torch.rand_like(x)
+        x.softmax(0), unplanned(x)
     text, data, silent = io.StringIO(), io.StringIO(), io.StringIO()
     dtensor_dispatch.report(rank=None, file=text)
     dtensor_dispatch.report(rank=3, file=data, json=True)
@@ -26,7 +25,7 @@ def test_the_report_has_ops_reasons_and_moved_bytes(line):
     facts, op = json.loads(data.getvalue()), "aten._softmax.default"
     assert {"op": op, "hits": 2, "misses": 1, "fallbacks": {}} in facts["ops"] and not silent.getvalue()
     assert facts["redistributions"] == [{"op": op, "from": "S(0)", "to": "R", "count": 3, "bytes": 96}]
-    assert "aten.rand_like.default: the op is random" in text.getvalue() and f"96  {op}: S(0) to R" in text.getvalue()
+    assert ": ".join(UNPLANNED) in text.getvalue() and f"96  {op}: S(0) to R" in text.getvalue()
 
 
 @pytest.mark.parametrize("as_module", [False, True])

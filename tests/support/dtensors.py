@@ -153,6 +153,14 @@ def declined(reason):
     assert any(reason in given for _, given in fallbacks), fallbacks
 
 
+UNPLANNED = "aten.uniform_.default", "an argument is symbolic, or of a type that plans cannot be keyed on"
+
+
+def unplanned(x):
+    """A call that falls back, under that name and reason. It overwrites `x`."""
+    return x.uniform_(generator=torch.Generator())
+
+
 def assert_equals_plain(got, expected):
     meta = got._spec.tensor_meta
     assert (meta.dtype, meta.shape) == (got.dtype, got.shape) == (expected.dtype, expected.shape)

@@ -33,7 +33,7 @@ NATIVE_TIERS = {
     "ops": {"base", "collectives", "ops"},
     "boundary": {"base", "collectives", "boundary"},
     "composite": {"base", "collectives", "ops", "boundary", "composite"},
-    "layers": {"base", "collectives", "ops", "boundary", "composite", "layers"},
+    "layers": {"base", "collectives", "ops", "boundary", "composite", "reads", "layers"},
     "reads": {"base", "reads"},
 }
 

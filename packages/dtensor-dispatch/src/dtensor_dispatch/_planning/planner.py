@@ -8,7 +8,7 @@ import torch
 from .. import _torch
 from .._core import Spec
 from . import failures, specs, verify
-from .boundary import calls, redistribute
+from .boundary import calls, redistribute, scripts
 from .boundary.calls import BoundaryCall
 from .composite import checking, derivatives
 from .composite.derivatives import CompositeCall, Derivative
@@ -104,6 +104,8 @@ class Planner:
         self, redistribution: Redistribution, mesh: _torch.DeviceMesh, local: torch.Tensor, async_op: bool
     ) -> torch.Tensor:
         return redistribute.run_on_stock(redistribution, mesh, local, async_op)
+
+    record_script = staticmethod(scripts.record)
 
     def plan_derivative(self, call: CompositeCall) -> DerivativeAnswer | str:
         """The backward of a composite op, or the reason why it must be taken apart."""

@@ -40,6 +40,7 @@ class Signature:
     shares_version: bool  # also true of composite views, such as chunk
     shares_storage: bool
     reshapes_in_place: bool
+    is_random: bool
     has_shape_classes: bool
     read_sizes: SizeReader | None  # None if no result has a size that the operands lack
     decompose: Callable[[list[Any]], tuple[Any, ...]]  # runs the op's decomposition in Python

@@ -48,7 +48,9 @@ BYPASSED: dict[str, list[tuple[object, str]]] = {
         *(place for nested in _torch.REDISTRIBUTE_BACKWARD_FUNCTIONS for place in _whole(*nested)),
     ],
     "an op that redistributes": [(op_dispatch, _REDISTRIBUTE_LOCAL)],
-    "AsyncCollectiveTensor": [(_torch.AsyncCollectiveTensor, name) for name in ("__torch_dispatch__", "trigger_wait")],
+    "AsyncCollectiveTensor": [
+        (_torch.AsyncCollectiveTensor, name) for name in ("__new__", "__torch_dispatch__", "trigger_wait")
+    ],
     "a layer": [
         *((DTensor, name) for name in ("from_local", "redistribute", "to_local", "placements")),
         *((PrepareModuleInput, name) for name in _torch.PREPARE_INPUT_METHODS),

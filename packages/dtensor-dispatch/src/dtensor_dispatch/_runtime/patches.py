@@ -10,7 +10,7 @@ import torch
 
 from .. import _torch
 from .._planning import scope
-from . import bypassed, fsdp, layers, reads
+from . import bypassed, fsdp, layers, local_map, reads
 
 if TYPE_CHECKING:
     from ..native._native import Loop
@@ -58,12 +58,14 @@ class Patches:
         self._follows_libraries = False
         self._rules_class = _reporting_dict(self._rules_changed)
         self._watched_rules: list[dict[Any, Any]] = []
-        self._shortcuts = reads.shortcuts(loop)
+        self._shortcuts = [*reads.shortcuts(loop), *local_map.shortcuts(loop)]
         for name in _COMPOSITE_OPS:  # first, since other kernels of ours would take their place
             loop.install_composite_kernel(getattr(torch.ops.aten, name).default)
         for name in _torch.all_op_names():
             if name.startswith(_ALWAYS_SERVED):
                 loop.install_kernel(*name.partition(".")[::2])
+        for op in _torch.functional_collectives():
+            loop.install_collective_kernels(op)
         bypassed.ours[:] = loop.boundary.values()
 
     def apply(self) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import operator
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
@@ -19,8 +20,18 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed import _mesh_layout, device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed._local_tensor import LocalTensorMode
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _collective_utils, _sharding_prop, _utils
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    _collective_utils,
+    _random,
+    _sharding_prop,
+    _utils,
+)
 from torch.distributed.tensor import _api as tensor_api
 from torch.distributed.tensor import _dispatch as op_dispatch
 from torch.distributed.tensor import _redistribute as redistribution
@@ -28,8 +39,10 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._op_schema import OpSchema
 from torch.distributed.tensor._ops import _math_ops
 from torch.distributed.tensor._utils import ExplicitRedistributionContext, assert_no_mixed_partial_types
+from torch.distributed.tensor.experimental import _func_map
 from torch.distributed.tensor.placement_types import Placement
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils._debug_mode import DebugMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
@@ -90,6 +103,10 @@ dynamo_thread_state: Any = torch._guards._TLS
 collectives: Any = torch.ops._c10d_functional
 shard_dim_alltoall: Any = torch.ops._dtensor.shard_dim_alltoall.default
 wait_tensor: Op = collectives.wait_tensor.default
+wrap_async: Op = collectives._wrap_tensor_autograd.default
+native_call = operator.attrgetter("_op")  # of an op
+mode_at: Any = torch._C._get_dispatch_stack_at
+MODES_THAT_TORCH_ASKS = (DebugMode, LocalTensorMode)  # its Python does more, or something else, under these
 unsafe_view: Op = torch.ops.aten._unsafe_view.default
 linear: Any = torch._C._nn.linear
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -122,6 +139,14 @@ APPLY_STYLE = "_apply"
 STYLE_FUNCTIONS = ("_prepare_input_fn", "_prepare_output_fn")
 PREPARE_INPUT_METHODS = ("_prepare_input_fn", "_prepare_input_kwarg_fn", "_prepare_input_arg")
 PREPARE_OUTPUT_METHODS = ("_prepare_out_fn",)
+
+# The function that `local_map` binds its options to, and those options. Older releases lack the last.
+LOCAL_MAP_BODY = "_local_map_wrapped"
+local_map_body: Any = getattr(_func_map, LOCAL_MAP_BODY)
+LOCAL_MAP_OPTIONS = (
+    *("func", "out_placements", "in_placements", "in_grad_placements", "device_mesh", "redistribute_inputs"),
+    "enable_spmd_types",
+)
 
 FOREACH_PREFIX = "_foreach_"
 RULE_TABLES = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")
@@ -271,6 +296,42 @@ def is_random(op: Op) -> bool:
     return op in dispatcher._random_ops
 
 
+def _call(function: Callable[[Any], Any], argument: Any) -> Any:
+    return function(argument)
+
+
+# A warning is filtered by the module of the caller, which on stock is this one.
+_call_from_dispatch = types.FunctionType(_call.__code__, vars(op_dispatch))
+
+
+def tracks_random_ops(mesh: DeviceMesh) -> bool:
+    """Whether torch has, or would now make, a tracker of the generator's offset. If not, it warns."""
+    return bool(_random._rng_tracker or _call_from_dispatch(op_dispatch.is_rng_supported_mesh, mesh))  # type: ignore[attr-defined]
+
+
+def current_mesh() -> DeviceMesh | None:
+    meshes = device_mesh._mesh_resources
+    return meshes.get_current_mesh() if meshes.mesh_stack else None
+
+
+def functional_collectives() -> Iterator[Op]:
+    for name in all_op_names():
+        namespace, _, rest = name.partition("::")
+        packet, _, overload = rest.partition(".")
+        if namespace == "_c10d_functional":
+            yield getattr(getattr(collectives, packet), overload or "default")
+
+
+@contextlib.contextmanager
+def innermost_mode(mode: TorchDispatchMode) -> Iterator[None]:
+    """Unlike `with mode`, this leaves alone the flags that all threads share."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
 def may_change_placements_in_place(op: Op) -> bool:
     """Before 2.13, any other op raises if it would."""
     if RELEASE >= (2, 13):
@@ -343,6 +404,16 @@ def mesh_without_peers() -> Iterator[DeviceMesh]:
 def norm_order(placement: Any) -> Any:
     """Of the one placement that is planned for although dtensor-core does not know it: a partial norm."""
     return placement.norm_type
+
+
+def reduces_norms_in_float() -> bool | None:
+    """Whether a half-precision norm is widened for its reduction and narrowed after. None if only one is so."""
+    norm = _math_ops._NormPartial
+    widens, narrows = (
+        "float" in norm._pre_reduce_transform.__code__.co_names,
+        "to" in norm._reduce_value.__code__.co_names,
+    )
+    return widens if widens == narrows else None
 
 
 def group_name(mesh: DeviceMesh, mesh_dim: int) -> str:

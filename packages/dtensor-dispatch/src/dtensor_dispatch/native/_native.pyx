@@ -31,6 +31,7 @@ include "base/memory.pxi"
 include "base/bindings.pxi"
 include "base/keys.pxi"
 include "base/tensors.pxi"
+include "base/modes.pxi"
 include "base/counters.pxi"
 include "base/patched.pxi"
 include "base/table.pxi"
@@ -57,6 +58,7 @@ include "ops/async_ops.pxi"
 
 include "boundary/keys.pxi"
 include "boundary/inputs.pxi"
+include "boundary/scripts.pxi"
 include "boundary/plans.pxi"
 include "boundary/forward.pxi"
 include "boundary/backward.pxi"
@@ -66,16 +68,17 @@ include "composite/histories.pxi"
 include "composite/forward.pxi"
 include "composite/backward.pxi"
 
-include "layers/hooks.pxi"
-include "layers/styles.pxi"
-include "layers/calls.pxi"
-
 include "reads/shortcuts.pxi"
 include "reads/placements.pxi"
 include "reads/meshes.pxi"
 include "reads/groups.pxi"
 include "reads/submeshes.pxi"
 include "reads/answers.pxi"
+
+include "layers/hooks.pxi"
+include "layers/styles.pxi"
+include "layers/calls.pxi"
+include "layers/local_map.pxi"
 
 
 @cython.final
@@ -95,6 +98,7 @@ cdef class Loop:
         shim.register_node_types()
         shim.serve_dtensors = serve_op
         shim.serve_async_tensors = serve_async_op
+        shim.serve_wrapping = serve_wrapping
         shim.node_backward = backward
         shim.node_context = stock_context
         fusing.register_composite_node_type()
@@ -114,6 +118,9 @@ cdef class Loop:
         cdef Composite composite = Composite(op)
         fusing.install_composite_kernel(composite.op[0], composite)
 
+    def install_collective_kernels(self, op):
+        shim.install_collective_kernels(handle_of(op)[0], op is torch_names.wrap_async)
+
     def take_over_calls(self, module_class, bint on):
         if not issubclass(module_class, TorchModule):
             raise TypeError(f"{module_class} is not a class of modules")
@@ -131,6 +138,11 @@ cdef class Loop:
 
     def shortcut(self, read, is_patch):
         return new_shortcut(answer_for(read.name), read, is_patch)
+
+    def local_map_shortcut(self, function, tuple parameters):
+        if len(parameters) not in (6, 7):
+            raise ValueError(f"expected the parameters of torch's local_map, got {parameters}")
+        return new_function_shortcut(answer_local_map, function, parameters)
 
     def set_dict_class(self, table, type kind):
         shim.set_dict_class(table, <PyTypeObject*>kind)

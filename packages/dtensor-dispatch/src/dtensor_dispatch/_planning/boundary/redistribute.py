@@ -7,7 +7,7 @@ import torch
 from ... import _torch
 from ..._core import Layout, Opaque, Partial, Spec, bridge, local_shape
 from .. import specs
-from ..failures import Failure, Unsupported, attempt
+from ..failures import Failure, attempt
 from ..records import RedistributePlan, Redistribution, Step
 from ..scope import planning
 from .steps import Axis, Steps
@@ -36,11 +36,9 @@ def _steps(redistribution: Redistribution, mesh: _torch.DeviceMesh) -> tuple[tup
     with planning():
         transforms = _torch.transforms(start, end)
     if Opaque in map(type, source.layout.placements + target.placements):
-        if source.dtype in ("float16", "bfloat16"):
-            raise Unsupported("versions of torch differ in how they reduce a half-precision norm")
         source = _with_norms_as_sums(source)
     shape = local_shape(source, mesh.get_coordinate() or ())
-    steps = Steps(shape)
+    steps = Steps(shape, bridge.dtype_to_torch(source.dtype))
     for transform in transforms:
         # Several mesh dimensions may have been merged into one collective on a flattened mesh.
         used, dim = getattr(transform, "mesh", mesh), transform.mesh_dim

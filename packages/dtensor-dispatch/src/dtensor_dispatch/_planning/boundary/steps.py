@@ -29,17 +29,15 @@ class Axis(NamedTuple):
 class Steps:
     """Collects steps, and follows the shape of the local tensor through them."""
 
-    def __init__(self, local_shape: tuple[int, ...]) -> None:
-        self.shape = list(local_shape)
+    def __init__(self, local_shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.shape, self.dtype = list(local_shape), dtype
         self.steps: list[Step] = []
 
     def change(self, source: Placement, target: Placement, axis: Axis, whole: list[int]) -> None:
         """`whole` is the shape of what the ranks along `axis` hold together."""
         match source, target:
             case Opaque(original=norm), Replicate() | Shard():
-                self._add(aten.pow.Tensor_Scalar, _torch.norm_order(norm))
-                self.change(Partial(), target, axis, whole)
-                self._add(aten.pow.Tensor_Scalar, 1.0 / _torch.norm_order(norm))
+                self._reduce_norm(_torch.norm_order(norm), target, axis, whole)
             case Replicate(), Opaque(original=norm):
                 self.divide(math.pow(axis.size, 1 / _torch.norm_order(norm)))
             case Partial(), Shard():
@@ -68,6 +66,18 @@ class Steps:
 
     def divide(self, divisor: float) -> None:
         self._add(aten.div.Scalar, divisor)
+
+    def _reduce_norm(self, order: float, target: Placement, axis: Axis, whole: list[int]) -> None:
+        widens = self.dtype in (torch.float16, torch.bfloat16) and _torch.reduces_norms_in_float()
+        if widens is None:
+            raise Unsupported("this torch reduces a half-precision norm in a way that we do not know")
+        if widens:
+            self._add(aten.to.dtype, torch.float32)
+        self._add(aten.pow.Tensor_Scalar, order)
+        self.change(Partial(), target, axis, whole)
+        self._add(aten.pow.Tensor_Scalar, 1.0 / order)
+        if widens:
+            self._add(aten.to.dtype, self.dtype)
 
     def _gather(self, placement: Shard | StridedShard, axis: Axis, length: int) -> None:
         dim, padded = placement.dim, self._pad_shard(placement, length, axis)

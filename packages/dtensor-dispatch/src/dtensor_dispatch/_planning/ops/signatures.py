@@ -53,6 +53,7 @@ def signature(name: str, overload: str) -> Signature | None:
         shares_version=aliases_first and tracked,
         shares_storage=aliases_first and any(_aliases(arguments[0], r) and _is_tensor(r) for r in results),
         reshapes_in_place=torch.Tag.inplace_view in op.tags,
+        is_random=_torch.is_random(op),
         has_shape_classes=keeps_sizes or read_sizes is not None,
         read_sizes=read_sizes,
         decompose=functools.partial(decompose, op),
@@ -89,8 +90,6 @@ def _parameter(argument: Any, stem: str, passes_numbers: bool) -> Parameter:
 
 def _fallback_reason(op: _torch.Op, written: tuple[int, ...], returned: tuple[int, ...]) -> str | None:
     arguments, results = _torch.schema_of(op).arguments, _torch.schema_of(op).returns
-    if _torch.is_random(op):
-        return "the op is random"
     if op is torch.ops.aten.equal.default:
         return "the op reduces its answer over all ranks"
     if any(not _is_tensor(arguments[i]) and (arguments[i].kwarg_only or i in returned) for i in written):

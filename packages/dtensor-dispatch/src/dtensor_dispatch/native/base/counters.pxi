@@ -3,7 +3,6 @@
 # A call counts once, as the dearest thing that happened during it: a composite op with a part that
 # falls back is one fallback, and a redistribution whose steps torch had to plan is one miss.
 
-cdef str OBSERVED = "a dispatch mode, tracer or torch.func transform is active"
 cdef str SUBCLASS = "an argument is another tensor subclass"
 cdef str ODD_LOCAL = "a local tensor is a subclass, fake, or not dense"
 cdef str UNKEYABLE = "an argument is symbolic, or of a type that plans cannot be keyed on"
@@ -27,7 +26,7 @@ cdef class Counters:
         if call.served != UNCOUNTED:
             return self.count_again(call, served, reason)
         if call.depth:
-            call.served, call.counters = served, <PyObject*>self
+            call.served, call.counters, call.reason = served, <PyObject*>self, <PyObject*>reason
         return self.add(served, reason, 1)
 
     cdef int count_again(self, shim.CurrentCall* call, Served served, str reason) except -1:
@@ -35,9 +34,10 @@ cdef class Counters:
         if call.served == WITH_MODE:
             if first is not self:  # the mode's own work, rather than the call coming back
                 return 0
-        elif min(served, FALLBACK) <= call.served:
+        elif served == WITH_MODE or served <= call.served:  # a replay shows a mode the ops that stock would
             return 0
-        first.add(call.served, OBSERVED, -1)
+        first.add(call.served, <str>call.reason if call.served == WITH_MODE else None, -1)
+        call.reason = <PyObject*>reason
         # A fallback is listed under the part that caused it.
         call.served, call.counters = served, <PyObject*>self if served >= FALLBACK else call.counters
         return (<Counters>call.counters).add(served, reason, 1)

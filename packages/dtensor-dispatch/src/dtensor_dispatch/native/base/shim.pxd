@@ -60,6 +60,18 @@ cdef extern from "shim/python.h" namespace "shim" nogil:
     int64_t dtype_from_python(object)
 
 
+cdef extern from "shim/modes.h" namespace "shim" nogil:
+    int64_t mode_count()
+    bint observed()
+    bint traced()
+
+    cdef cppclass WithoutModes:
+        void enter()
+
+    cdef cppclass WithoutGrad:
+        void enter()
+
+
 cdef extern from "shim/wrapper.h" namespace "shim" nogil:
     bint switched_on
     PyTypeObject* tensor_type
@@ -72,7 +84,6 @@ cdef extern from "shim/wrapper.h" namespace "shim" nogil:
     int64_t device_type(const Tensor&) except +set_python_error
     bint is_subclass(const Tensor&)
     bint is_dense(const Tensor&)
-    bint observed()
     void shorten_attribute_lookups(bint)
     object new_wrapper(PyTypeObject*, const Tensor&, Ints, Ints, const Tensor*, const Tensor*) except +set_python_error
     void reshape_wrapper(const Tensor&, const Tensor&, Ints, Ints) except +set_python_error
@@ -112,6 +123,7 @@ cdef extern from "shim/counted.h" namespace "shim":
         int depth
         Served served
         PyObject* counters
+        PyObject* reason
 
     cdef cppclass OneCall:
         void enter()
@@ -123,6 +135,12 @@ cdef extern from "shim/registration.h" namespace "shim":
     const Op* find_op(string, string) except +set_python_error
     void install_kernel(string, string) except +set_python_error
     void remove_kernel(string, string) except +set_python_error
+
+
+cdef extern from "shim/collectives.h" namespace "shim":
+    int (*serve_wrapping)(IValue&) except -1
+
+    void install_collective_kernels(const Op&, bint) except +set_python_error
 
 
 cdef extern from "shim/kernel.h" namespace "shim":

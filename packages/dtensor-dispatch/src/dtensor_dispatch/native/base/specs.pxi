@@ -79,7 +79,7 @@ cdef str identify_slowly(torch_spec, Ref* spec, Ref* mesh):
     cdef Key fields
     # Work on a copy, in case another thread changes the spec meanwhile.
     copy = new_torch_spec(shim.PyObject_GenericGetDict(torch_spec, NULL).copy())
-    answer = call_python(identify_spec, (copy,))
+    answer = ask_planner(identify_spec, (copy,))
     if type(answer) is str:
         return answer
     read_fields(copy, fields)

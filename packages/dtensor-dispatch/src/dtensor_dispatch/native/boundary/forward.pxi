@@ -35,9 +35,11 @@ cdef Unwrapped try_from_local(local, mesh, placements, shape, stride, grad_place
     cdef shim.ProfilerRange profiled
     if not shim.switched_on:
         return None
+    if mesh is None:
+        mesh = call_python(torch_names.current_mesh, ())
     write_pair(key, FROM_LOCAL_KEY, <int64_t><PyObject*>mesh)
     if type(mesh) is not TorchMesh:
-        reason = "the mesh is implicit, or a subclass"
+        reason = "the mesh is missing, or a subclass"
     elif (<Bypassed>bypassed_forward[<int>shim.FROM_LOCAL]).any_patched():
         reason = PATCHED
     elif not write_local(key, local):
@@ -64,7 +66,9 @@ cdef Unwrapped try_from_local(local, mesh, placements, shape, stride, grad_place
     profiled.enter("_FromTorchTensor")
     cdef Unwrapped result = result_of(plan.output, local, mesh)
     result.owes_view = True
-    if not (plan.view_keeps_strides and is_plain(<PyObject*>local)) or fusing.is_profiling():
+    if observed() or fusing.is_profiling():
+        result.own_local()
+    elif not (plan.view_keeps_strides and is_plain(<PyObject*>local)):
         view = result.own_local()
         plan.view_keeps_strides = tensor_of(<PyObject*>view).strides().equals(tensor_of(<PyObject*>local).strides())
     if records_grad(tensor_of(<PyObject*>local)):
@@ -107,9 +111,10 @@ cdef object unwrap_parameter(parameter, grad_placements):
     """The local tensor of an nn.Parameter must pass for one too, without the stored tensor being marked."""
     if grad_mode():
         local = unwrap_recording(parameter, grad_placements)
-    elif observed() or not is_ordinary(slot(<PyObject*>parameter, LOCAL_SLOT)):
-        return count_fallback(to_local_counters, OBSERVED if observed() else ODD_LOCAL)
     else:
+        reason = reason_against_observers()
+        if reason is not None or not is_ordinary(slot(<PyObject*>parameter, LOCAL_SLOT)):
+            return count_fallback(to_local_counters, reason or ODD_LOCAL)
         local = local_of(parameter)
         to_local_counters.count(HIT)
         if not getattr(local, IS_PARAMETER, False):

@@ -1,8 +1,9 @@
 # What the boundary's forwards and backwards both ask of the tensor that they are given.
 
 cdef inline str reason_against_input(const Tensor& tensor):
-    if observed():
-        return OBSERVED
+    reason = reason_against_observers()
+    if reason is not None:
+        return reason
     if shim.has_tangent(tensor):
         return "forward-mode autograd"
     if inference_mode() and records_grad(tensor):

@@ -9,6 +9,7 @@ cdef enum:
     BACKWARD_KEY = -4
     COMPOSITE_KEY = -5
     COMPOSITE_BACKWARD_KEY = -6
+    SCRIPT_KEY = -7
 
 
 cdef inline bint write_placements(Key& key, placements) except -1:

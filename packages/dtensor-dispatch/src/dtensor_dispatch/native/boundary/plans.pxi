@@ -28,7 +28,9 @@ cdef class BoundaryPlan(CacheEntry):
         """Take a local tensor through the casts and the redistribution."""
         if self.cast_before != NO_CAST:
             local = shim.THPVariable_Wrap(shim.cast(tensor_of(<PyObject*>local), self.cast_before))
-        if self.redistribution is not None:
+        if self.redistribution is not None and observed():
+            local = redistribute_under_mode(self.redistribution, local, mesh, wait)
+        elif self.redistribution is not None:
             local = self.redistribution.run(self.redistribution.current_plan(mesh), local, mesh, wait)
         if self.cast_after != NO_CAST:
             local = shim.THPVariable_Wrap(shim.cast(shim.checked_tensor(local), self.cast_after))
@@ -43,11 +45,11 @@ cdef inline BoundaryPlan cached_boundary_plan(Key& key, mesh):
 cdef BoundaryPlan make_or_verify(Key& key, BoundaryPlan plan, call, spec, mesh, Counters counters):
     """Make the plan for `call` if `plan`, the cached one, is None. Under `verify`, check either."""
     if plan is not None:
-        call_python(verify_plan, (call, plan.record))
+        ask_planner(verify_plan, (call, plan.record))
         return plan
-    answer = call_python(plan_boundary, (call,))
+    answer = ask_planner(plan_boundary, (call,))
     if verifying:
-        call_python(verify_plan, (call, answer.plan))
+        ask_planner(verify_plan, (call, answer.plan))
     counters.count(RESIZED if answer.only_sizes_are_new else MISS)
     plan = BoundaryPlan(answer, spec, mesh)
     if answer.plan.cacheable:

@@ -19,3 +19,19 @@ cdef object wait_for(wrapper):
     shim.call_without_gil(wait_op[0], &stack)
     set_slot(<PyObject*>wrapper, COMPLETED_SLOT, True)
     return shim.THPVariable_Wrap(move(stack[0].toTensor()))
+
+
+cdef Counters collective_counters = counters_for("functional collective")
+
+
+cdef int serve_wrapping(IValue& argument) except -1:
+    """The op that each functional collective ends with."""
+    elem = shim.THPVariable_Wrap(argument.toTensor())
+    if bypassed_by_async.any_patched() or not is_plain(<PyObject*>elem):
+        return collective_counters.fall_back(PATCHED if is_plain(<PyObject*>elem) else ODD_LOCAL)
+    collective_counters.count(HIT)
+    wrapper = wrap_async(elem, NULL)
+    if tensor_of(<PyObject*>elem).requires_grad():
+        tensor_of(<PyObject*>wrapper).set_requires_grad(True)
+    (&argument)[0] = IValue(tensor_of(<PyObject*>wrapper))
+    return 1

@@ -78,9 +78,10 @@ cdef class Redistribution:
     """From one spec to another layout. An op's plan or a boundary plan holds it, and it holds its own plan."""
     cdef object record
     cdef RedistributePlan plan
+    cdef int64_t serial
 
     def __cinit__(self, record):
-        self.record = record
+        self.record, self.serial = record, next_serial()
 
     cdef inline RedistributePlan current_plan(self, mesh):
         cdef RedistributePlan plan = self.plan

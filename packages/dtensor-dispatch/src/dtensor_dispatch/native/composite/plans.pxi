@@ -51,7 +51,7 @@ cdef class CompositePlan(CacheEntry):
 cdef inline str reason_against_fusing(bint records):
     """Who could see or change what happens between the parts, if anyone."""
     if observed():
-        return OBSERVED
+        return reason_observed()
     if fusing.is_profiling():
         return PROFILED
     if records and fusing.nodes_are_watched():

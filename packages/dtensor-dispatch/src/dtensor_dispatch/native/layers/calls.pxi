@@ -96,13 +96,15 @@ cdef inline str reason_against_layer(module, dict fields):
         return PATCHED
     if fusing.has_torch_function_mode():
         return "a torch function mode is active"
-    return reason_against_fusing(False) or (GRAPH_IS_WATCHED if fusing.nodes_are_watched() else None)
+    if fusing.is_profiling():
+        return PROFILED
+    return reason_against_observers() or (GRAPH_IS_WATCHED if fusing.nodes_are_watched() else None)
 
 
 cdef object call_layer(module, dict fields, list before, list after, tuple args, dict kwargs):
     cdef shim.OneCall one_call
     cdef Hook hook
-    if not is_stock_linear(module, fields):
+    if observed() or not is_stock_linear(module, fields):
         return call_other_layer(module, fields, before, after, args, kwargs)
     one_call.enter()
     (<Hook>(before or after)[0]).counters().count(HIT)
@@ -147,7 +149,7 @@ cdef inline object try_linear(dict parameters, value, list after):
 
 
 cdef object call_other_layer(module, dict fields, list before, list after, tuple args, dict kwargs):
-    """Its forward is the user's, so the hooks before it and those after it each count as a call."""
+    """Its forward is the user's, or a mode is shown it, so the hooks before it and those after it each count as a call."""
     hooks = fields[HOOKS]
     cdef uint64_t version = shim.dict_version(<PyObject*>hooks)
     forward = module.forward

@@ -8,7 +8,7 @@ cdef int serve_async_op(PyObject** kept, const Op& op, Stack* stack) except -1:
     cdef size_t i, count = signature.parameters.size()
     cdef Stack inner
     if observed():
-        return async_counters.count(WITH_MODE, OBSERVED)
+        return async_counters.count(WITH_MODE, reason_observed())
     reason = PATCHED if bypassed_by_async.any_patched() else signature.reason_against_now(op, shim.async_type)
     if reason is not None:
         return async_counters.fall_back(reason)

@@ -13,7 +13,7 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
     if recording is not None:
         recording.unheard += 1
     if observed():
-        return signature.counters.count(WITH_MODE, OBSERVED)
+        return signature.counters.count(WITH_MODE, reason_observed())
     reason = signature.reason_against_now(op, shim.dtensor_type)
     if reason is not None:
         return signature.counters.fall_back(reason)
@@ -29,6 +29,8 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
 
     cdef OpPlan plan = find_plan(signature, op, &call, -1)
     reason = reason_against(plan)
+    if reason is None and signature.is_random and call_python(tracks_random_ops, (mesh_of_covered(&call),)):
+        reason = "the op is random, and torch sets the generator's offset for each rank"
     if reason is not None:
         return signature.counters.fall_back(reason)
     signature.counters.count(HIT)

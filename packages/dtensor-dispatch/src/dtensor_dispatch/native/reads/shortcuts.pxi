@@ -31,7 +31,8 @@ ctypedef object (*Answer)(Shortcut shortcut, object subject, object argument, Re
 cdef class Shortcut:
     cdef Answer answer
     cdef size_t index
-    cdef object owner  # the class whose instances the function takes
+    cdef object owner  # the class whose instances the function takes, or None if the answer reads the call itself
+    cdef tuple parameters  # in that case, the names of those that come before `*args`
     cdef str parameter  # None if the function has none but `self`, and empty if it cannot be passed by name
     cdef Bypassed bypassed
     cdef tuple bypassed_methods  # the names of those of them that an instance could hide
@@ -55,8 +56,19 @@ cdef Shortcut new_shortcut(Answer answer, record, is_patch):
     return shortcut
 
 
+cdef Shortcut new_function_shortcut(Answer answer, function, tuple parameters):
+    global read_server
+    cdef Shortcut shortcut = Shortcut.__new__(Shortcut)
+    shortcut.answer, shortcut.parameters = answer, parameters
+    read_server = serve_read
+    shortcut.index = add_shortcut(function, shortcut)
+    return shortcut
+
+
 cdef object serve_read(served_by, ReadCall& call):
     cdef Shortcut shortcut = <Shortcut>served_by
+    if shortcut.owner is None:
+        return shortcut.answer(shortcut, None, None, call)
     cdef Py_ssize_t positional = PyVectorcall_NARGS(call.flagged_count)
     cdef Py_ssize_t count = positional + (len(<tuple>call.keywords) if call.keywords else 0)
     if positional == 0 or count > (1 if shortcut.parameter is None else 2):

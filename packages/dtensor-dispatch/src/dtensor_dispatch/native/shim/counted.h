@@ -20,6 +20,7 @@ struct CurrentCall {
   int depth = 0;
   Served served = UNCOUNTED;
   PyObject* counters = nullptr;  // borrowed: counters are never freed
+  PyObject* reason = nullptr;    // borrowed, and only while it is WITH_MODE
 };
 
 inline CurrentCall* current_call() {

@@ -5,10 +5,10 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/detach_ops.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "attach.h"
+#include "modes.h"
 #include "python.h"
 
 namespace shim {
@@ -17,11 +17,6 @@ inline std::atomic<bool> switched_on{false};
 inline PyTypeObject* tensor_type = nullptr;
 inline PyTypeObject* dtensor_type = nullptr;
 inline PyTypeObject* async_type = nullptr;
-
-constexpr c10::DispatchKeySet above_python =
-    c10::DispatchKeySet(c10::DispatchKeySet::FULL) ^
-    (c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python) |
-     c10::DispatchKeySet(c10::DispatchKey::Python));
 
 struct TensorObject {
   PyObject_HEAD at::Tensor tensor;
@@ -54,17 +49,6 @@ inline bool is_subclass(const at::Tensor& tensor) { return tensor.key_set().has(
 inline bool is_dense(const at::Tensor& tensor) {
   return tensor.defined() && !is_subclass(tensor) && !tensor.is_nested() && tensor.layout() == at::kStrided &&
          !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
-}
-
-// Dispatch modes, tracers and torch.func all work by adding a key to the thread's dispatch state. Keys
-// below Python's do not count: fake tensors can leave one behind for good.
-inline bool observed() {
-  constexpr auto watching =
-      above_python | c10::DispatchKeySet({c10::DispatchKey::Python, c10::DispatchKey::PythonDispatcher});
-  constexpr c10::DispatchKeySet harmless({c10::DispatchKey::ADInplaceOrView, c10::DispatchKey::PythonTLSSnapshot});
-  const uint64_t mask = watching.raw_repr() & ~harmless.raw_repr() & ~c10::full_backend_mask;
-  return (c10::impl::tls_local_dispatch_key_set().included_.raw_repr() & mask) != 0 ||
-         c10::impl::TorchDispatchModeTLS::stack_len() > 0;
 }
 
 // For each tensor subclass among its arguments, even in `x.shape`, torch looks `__torch_function__` up

@@ -1,0 +1,29 @@
+# A redistribution under a dispatch mode, which must be shown stock's own ops (see _planning/boundary/scripts.py).
+
+@cython.final
+cdef class KnownScript(CacheEntry):
+    cdef object script
+    cdef tuple conditions
+
+
+cdef object redistribute_under_mode(Redistribution redistribution, local, mesh, bint wait):
+    cdef Key key
+    cdef shim.WithoutGrad no_grad
+    cdef KnownScript known
+    write_pair(key, SCRIPT_KEY, redistribution.serial)
+    write_pair(key, fusing.excluded_keys(), wait | is_async(<PyObject*>local) << 1 | inference_mode() << 2)
+    arguments = redistribution.record, mesh, local, not wait
+    if write_local(key, local):
+        known, conditions = <KnownScript>plans.get(key), planning_conditions(mesh)
+        if known is None or known.conditions != conditions:
+            redistribute_local_counters.count(MISS)
+            known = KnownScript.__new__(KnownScript)
+            known.conditions = conditions
+            result, known.script = call_python(record_script, arguments)
+            plans.put(key, known)
+            return result
+        if known.script is not None:
+            no_grad.enter()
+            return call_python(known.script.run, (local,))
+    redistribute_local_counters.fall_back(reason_observed())
+    return call_python(redistribute_on_stock, arguments)
