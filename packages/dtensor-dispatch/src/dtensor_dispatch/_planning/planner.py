@@ -7,7 +7,7 @@ import torch
 
 from .. import _torch
 from .._core import Spec
-from . import failures, specs, verify
+from . import failures, prices, specs, verify
 from .boundary import calls, redistribute, scripts
 from .boundary.calls import BoundaryCall
 from .composite import checking, derivatives
@@ -137,10 +137,12 @@ class Planner:
     def clear(self) -> None:
         self._stack_pairs.clear()
         self._boundary_layouts.clear()
+        prices.known.clear()
 
     def set_limit(self, limit: int) -> None:
         self._stack_pairs.set_limit(limit)
         self._boundary_layouts.set_limit(limit)
+        prices.known.set_limit(limit)
 
 
 def _fields(spec: Spec | None) -> SpecFields | None:

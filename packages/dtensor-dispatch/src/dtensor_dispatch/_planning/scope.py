@@ -1,8 +1,7 @@
-"""Planning as a state of the thread, in which torch's caches are bypassed and its choices watched."""
+"""Planning as a state of the thread, in which torch's caches are bypassed and its choices pruned and watched."""
 
 import contextlib
 import functools
-import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator
@@ -10,10 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _torch
+from .._torch import strategies
+from . import prices
+from .pruning import Expansion, Pruning, total_cost
 
 
 @dataclass
 class Scope:
+    exhaustive: bool  # torch works everything out itself, from nothing
+    pruning: Pruning | None = None
     memo: dict[Any, Any] = field(default_factory=dict)
     size_dependent: bool = False  # other sizes of the same class might get another answer
 
@@ -26,8 +30,8 @@ _current = _Current()
 
 
 @contextlib.contextmanager
-def planning() -> Iterator[Scope]:
-    outer, scope = _current.scope, Scope()
+def planning(exhaustive: bool = False) -> Iterator[Scope]:
+    outer, scope = _current.scope, Scope(exhaustive)
     _current.scope = scope
     try:
         yield scope
@@ -38,9 +42,12 @@ def planning() -> Iterator[Scope]:
 def patches() -> Iterator[_torch.Patch]:
     """Removable once torch bounds these caches, and says whether a strategy won on cost."""
     for owner, name, uncached in _torch.caches_behind_planning():
-        bypass = _bypassing(getattr(owner, name), uncached)
+        bypass = _bypassing(getattr(owner, name), _path_finder if uncached is strategies.PathFinder else uncached)
         yield owner, name, staticmethod(bypass) if isinstance(owner, type) else bypass
     yield *_torch.STRATEGY_CHOOSER, _watching(getattr(*_torch.STRATEGY_CHOOSER))
+    for owner, name in strategies.EXPANDERS:
+        if strategies.is_torchs(expand := getattr(owner, name)):
+            yield owner, name, _pruning(expand)
 
 
 def _bypassing(cached: Any, uncached: Callable[..., Any]) -> Callable[..., Any]:
@@ -58,17 +65,38 @@ def _bypassing(cached: Any, uncached: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _watching(choose: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(choose)
-    def call(strategy: Any, *args: Any, **kwargs: Any) -> Any:
-        chosen = choose(strategy, *args, **kwargs)
-        # A choice that needs no communication wins at any size, and so does the only possible one.
-        if (scope := _current.scope) and len(strategy.strategies) > 1 and _cost(chosen) > 0:
-            scope.size_dependent |= sum(_cost(other) < math.inf for other in strategy.strategies) > 1
-        return chosen
+def _path_finder(*args: Any, **kwargs: Any) -> Any:
+    finder, scope = strategies.PathFinder(*args, **kwargs), _current.scope
+    if scope and not scope.exhaustive and strategies.are_unpatched():
+        prices.remember_paths(finder)
+    return finder
+
+
+def _pruning(expand: Callable[..., Any]) -> Callable[..., Any]:
+    """Removable once torch looks for the cheapest strategy without listing them all."""
+
+    @functools.wraps(expand)
+    def call(*args: Any, **options: Any) -> Any:
+        pruning = _current.scope and _current.scope.pruning
+        if pruning and len(args) == 3 and type(args[2]) is list and not _torch.has_foreign_rule(args[1].op):
+            with planning():  # so that if torch must list them all after all, its path finders have seen nothing yet
+                shortlist = pruning.shorten(Expansion(expand, args[0], args[1], args[2], options))
+            if shortlist is not None:
+                return shortlist
+        return expand(*args, **options)
 
     return call
 
 
-def _cost(candidate: Any) -> float:
-    return float(sum(itertools.chain.from_iterable(candidate.redistribute_cost)))
+def _watching(choose: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(choose)
+    def call(strategy: Any, *args: Any, **kwargs: Any) -> Any:
+        chosen, scope = choose(strategy, *args, **kwargs), _current.scope
+        if scope and scope.pruning:
+            scope.pruning.see_choice(strategy, *args, **kwargs)
+        # A choice that needs no communication wins at any size, and so does the only possible one.
+        if scope and len(strategy.strategies) > 1 and total_cost(chosen) > 0:
+            scope.size_dependent |= sum(total_cost(other) < math.inf for other in strategy.strategies) > 1
+        return chosen
+
+    return call

@@ -7,20 +7,27 @@ from ... import _torch
 from ..._core import Layout, Spec, bridge
 from .. import specs
 from ..failures import Failure, Unsupported, attempt
+from ..pruning import Pruning
 from ..records import OpCall, OpPlan
 from ..scope import Scope, planning
+from . import pruning_check
 from .arguments import python_arguments
 
 _idle_fake_modes: list[Any] = []  # making one costs as much as the rest of a simple miss
 
 
-def ask_torch(call: OpCall, known_output: Spec | None = None) -> tuple[OpPlan, bool]:
+def ask_torch(call: OpCall, known_output: Spec | None = None, *, exhaustive: bool = False) -> tuple[OpPlan, bool]:
     """The plan, and whether torch would choose alike for other sizes of the call's shape class.
 
     With `known_output`, the result's shape, strides and dtype need not be inferred with fake tensors.
+    With `exhaustive`, torch prices every strategy, and nothing that earlier plans learnt is used.
     """
-    with planning() as scope, _torch.without_torch_function():
+    with planning(exhaustive) as scope, _torch.without_torch_function():
+        if not exhaustive and not _torch.has_foreign_rule(call.signature.op) and pruning_check.passes():
+            scope.pruning = Pruning(prefers_staying=not call.signature.elementwise_lists)
         plan = attempt(lambda: _plan(call, known_output, scope), "torch's sharding propagation raises")
+    if scope.pruning and not scope.pruning.is_sound():
+        return ask_torch(call, known_output, exhaustive=True)
     if isinstance(plan, Failure):
         has_no_rule = plan.rejection is not None and issubclass(plan.rejection, NotImplementedError)
         if has_no_rule and _torch.has_kernel(call.signature.op, "CompositeImplicitAutograd"):

@@ -149,7 +149,7 @@ cdef inline object try_linear(dict parameters, value, list after):
 
 
 cdef object call_other_layer(module, dict fields, list before, list after, tuple args, dict kwargs):
-    """Its forward is the user's, or a mode is shown it, so the hooks before it and those after it each count as a call."""
+    """Its forward is the user's, or a mode is shown it. The hooks before it count as a call, as do those after."""
     hooks = fields[HOOKS]
     cdef uint64_t version = shim.dict_version(<PyObject*>hooks)
     forward = module.forward
