@@ -1,4 +1,8 @@
-"""The leaves of FSDP2 that are replaced while we are on."""
+"""The leaves of FSDP2 that are replaced while we are on.
+
+A leaf is a function that FSDP2 calls for each module or parameter in each step. Ours does the usual case with less
+Python, and returns `NotImplemented` for any other, before any side effect. Streams and collectives stay torch's.
+"""
 
 from collections.abc import Iterator
 
@@ -6,4 +10,8 @@ from ... import _torch
 
 
 def patches() -> Iterator[_torch.Patch]:
-    yield from ()
+    try:
+        from . import leaves
+    except (ImportError, AttributeError, KeyError):  # FSDP2 has changed, which the rest of the package can bear
+        return
+    yield from leaves.patches()

@@ -1,0 +1,41 @@
+"""The contexts that FSDP2's hooks enter, each of which costs more to build than to be in."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ..._torch import fsdp
+
+_NOTHING = contextlib.nullcontext()
+
+
+def no_range(name: str, args: str | None = None) -> Any:
+    """Removable once `record_function` is cheap while no one listens."""
+    return _NOTHING
+
+
+def no_type_checks() -> Any:
+    """Removable once torch stops defining a new context manager for each call."""
+    return _NOTHING if fsdp.has_no_type_checker() else NotImplemented
+
+
+def disabling_dynamo(msg: str | None = None, wrapping: bool = True) -> Any:
+    """Removable once FSDP2 wraps each hook once, rather than for each call.
+
+    This is below the hooks, since modules keep those that they were sharded with, and Dynamo reads them.
+    """
+    return _disable if msg == fsdp.HOOKS_REASON and wrapping else NotImplemented
+
+
+def _disable(hook: Callable[..., Any]) -> Any:
+    is_method = type(hook) is types.FunctionType and hook.__closure__ is None  # a closure may hold a model
+    return _kept_disabled(hook) if is_method else _disabled(hook)
+
+
+def _disabled(hook: Callable[..., Any]) -> Any:
+    return fsdp.DisableContext(msg=fsdp.HOOKS_REASON)(hook)
+
+
+_kept_disabled = functools.lru_cache(maxsize=32)(_disabled)

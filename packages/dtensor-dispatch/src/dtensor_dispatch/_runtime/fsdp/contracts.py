@@ -1,0 +1,57 @@
+"""Whether the functions that a leaf stands for are those that it was checked against.
+
+They are recognised by their source, so a release that changes one and a patch by someone else look the same.
+"""
+
+import functools
+import hashlib
+import inspect
+import linecache
+import operator
+import re
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ..._torch import fsdp
+from ..._torch.fsdp_sources import CHECKED
+from .. import bypassed
+
+
+def holds(name: str) -> bool:
+    return digest(fsdp.CONTRACTS[name]) in CHECKED.get(name, ())
+
+
+def digest(contract: fsdp.Contract) -> str:
+    facts = [_describe(vars(owner).get(name)) for owner, name in (contract.place, *contract.behind)]
+    if contract.op:
+        facts += fsdp.kernels_of(contract.op)
+    return hashlib.sha256("\n".join(facts).encode()).hexdigest()[:8]
+
+
+def snapshot(contract: fsdp.Contract) -> list[tuple[object, Callable[[object], Any], Any]]:
+    """To notice a later patch: each owner, a quick way to read its functions, and what that gives now."""
+    names: dict[object, list[str]] = {}
+    for owner, name in contract.behind:
+        if hasattr(owner, name):
+            names.setdefault(owner, []).append(name)
+    readers = {owner: operator.attrgetter(*found) for owner, found in names.items()}
+    return [(owner, read, read(owner)) for owner, read in readers.items()]
+
+
+def _describe(attribute: Any) -> str:
+    value = bypassed.function_in(attribute)
+    if isinstance(value, types.FunctionType):
+        return _source_of(value.__code__) + _describe(vars(value).get("__wrapped__"))
+    if isinstance(value, type):
+        return f"{value.__module__}.{value.__qualname__}"
+    return type(value).__name__
+
+
+@functools.lru_cache(maxsize=256)
+def _source_of(code: types.CodeType) -> str:
+    """Without comments and spaces. Empty if there is none, as in a frozen program."""
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    if not lines or not code.co_filename.startswith(fsdp.TORCH_FOLDER):
+        return ""
+    return re.sub(r"#.*|\s", "", "".join(inspect.getblock(lines)))

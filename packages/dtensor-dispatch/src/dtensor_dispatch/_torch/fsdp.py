@@ -1,0 +1,163 @@
+"""The private names that FSDP2's leaves use, and the contract of each leaf."""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo import decorators, eval_frame
+from torch.autograd import Function, profiler
+from torch.distributed.fsdp import _common_utils as walks
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives as copies
+from torch.distributed.fsdp._fully_shard import _fsdp_param as parameters
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group as groups
+from torch.distributed.fsdp._fully_shard import _fsdp_state as states
+from torch.distributed.tensor import DTensor
+
+from . import eval_frame_callback
+
+Place = tuple[Any, str]  # an owner, and the name of its attribute
+
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+Group: Any = groups.FSDPParamGroup
+Parameter: Any = parameters.FSDPParam
+ShardedState: Any = parameters.ShardedState
+PostBackward: Any = groups.RegisterPostBackwardFunction
+DisableContext: Any = eval_frame.DisableContext
+HOOKS_REASON = "skipping FSDP hooks"  # what FSDP2 tells `torch._dynamo.disable`
+skip_code: Any = eval_frame.skip_code  # Dynamo then never starts to compile in that frame
+chunk_cat: Any = torch._chunk_cat
+foreach_copy: Any = torch._foreach_copy_
+unwrap_if_dead: Any = torch._C._functorch.unwrap_if_dead
+apply_to_tensors: Any = vars(states)["_apply_to_tensors"]
+
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_is_in_transform = torch._C._are_functorch_transforms_active
+
+
+def _bind_has_callbacks() -> Callable[[], bool]:
+    """`at::hasCallbacks()`. Python is told of torch's profiler, but not of an execution trace or a C++ observer."""
+    try:
+        function = ctypes.PyDLL(torch._C.__file__)["_ZN2at12hasCallbacksEv"]
+    except (OSError, AttributeError):
+        return lambda: True
+    function.restype = ctypes.c_bool
+    return function
+
+
+_has_callbacks = _bind_has_callbacks()
+
+
+def is_traced() -> bool:
+    """Whether anyone on this thread follows Python's calls, or its uses of tensors."""
+    return _has_function_mode() or eval_frame_callback() is not None
+
+
+def is_observed() -> bool:
+    """Whether anyone on this thread does that, or could tell which ops and ranges FSDP2 runs."""
+    return bool(
+        _count_dispatch_modes()
+        or _has_function_mode()
+        or profiler._is_profiler_enabled
+        or _has_callbacks()
+        or _is_in_transform()
+        or eval_frame_callback() is not None
+    )
+
+
+def has_no_type_checker() -> bool:
+    """Whether torch has looked for spmd_types, and not found it."""
+    return vars(torch.distributed).get("_spmd_types_available") is False
+
+
+def policy_of(state: Any) -> Any:
+    return state._mp_policy
+
+
+def holds_gradients(value: Any) -> bool:
+    """Whether FSDP2 finds a tensor in this argument that needs a gradient."""
+    if hasattr(walks, "collect_grad_tensors"):
+        return bool(walks.collect_grad_tensors(value))
+    return any(torch.is_tensor(leaf) and leaf.requires_grad for leaf in torch.utils._pytree.tree_leaves(value))
+
+
+# Without the Python in front of it, which before torch 2.16 works out the signature of `forward` for each call.
+apply_post_backward: Any = vars(torch._C._FunctionBase)["apply"].__get__(None, PostBackward)
+
+
+def kernels_of(op: str) -> list[str]:
+    """The dispatch key of each kernel, so that one that a backend has added or overridden shows."""
+    return sorted(line.partition(":")[0] for line in torch._C._dispatch_dump(op).splitlines())
+
+
+class Contract(NamedTuple):
+    """A leaf holds only while all of this is as it was in a release that the leaf was checked against."""
+
+    place: Place  # that the leaf takes
+    behind: Sequence[Place]  # what torch's function calls in any release, and the leaf does not
+    op: str | None = None  # whose kernel the leaf stands for
+
+
+def _places(owner: object, names: str) -> list[Place]:
+    return [(owner, name) for name in names.split()]
+
+
+_RANGES = _places(profiler.record_function, "__init__ __enter__ __exit__")
+_SETTING = [*_places(Parameter, "_setattr_on_modules"), *_places(parameters, "unsafe_setattr_param")]
+_TYPE_CHECKER = _places(torch.distributed, "_is_spmd_types_available")
+
+CONTRACTS = {
+    "ranges": Contract((groups, "record_function"), _RANGES),
+    "disabling Dynamo": Contract((decorators, "DisableContext"), _places(DisableContext, "__init__ __call__")),
+    "a state's type checks": Contract((states, "_spmd_no_typecheck"), _TYPE_CHECKER),
+    "a group's type checks": Contract((groups, "_spmd_no_typecheck"), _TYPE_CHECKER),
+    "casting inputs": Contract(
+        (states.FSDPState, "_cast_forward_inputs"),
+        [*_RANGES, (torch.profiler, "record_function"), *_places(states, "_apply_to_tensors _cast_fp_tensor")],
+    ),
+    "hooking inputs": Contract(
+        (Group, "_register_post_backward_hook"),
+        [
+            *_places(groups, "collect_grad_tensors replace_grad_tensors RegisterPostBackwardFunction"),
+            *_places(walks, "_collect_grad_tensors _replace_grad_tensors"),
+            *_places(PostBackward, "apply forward"),
+            (Function, "apply"),
+        ],
+    ),
+    "listing shards": Contract(
+        (copies, "_get_param_all_gather_inputs"),
+        [*_places(Parameter, "all_gather_inputs _sharded_local_tensor"), (parameters, "_to_dtype_if_needed")],
+    ),
+    "copying shards in": Contract(
+        (torch.ops.fsdp.all_gather_copy_in, "_op"),
+        _places(copies, "all_gather_copy_in_cuda all_gather_copy_in_default"),
+        "fsdp::all_gather_copy_in",
+    ),
+    "copying parameters out": Contract(
+        (groups, "foreach_all_gather_copy_out"),
+        [
+            *_places(copies, "split_with_sizes_copy _wait_all_gather _default_all_gather_output_fn"),
+            *_places(Parameter, "init_all_gather_outputs alloc_all_gather_outputs all_gather_output_layouts"),
+            *_places(parameters, "alloc_storage _get_all_gather_output_layout"),
+        ],
+        "fsdp::split_with_sizes_copy",
+    ),
+    "unsharding": Contract(
+        (Group, "_to_unsharded"),
+        [*_SETTING, (Parameter, "to_unsharded"), (parameters, "set_requires_grad_if_needed")],
+    ),
+    "resharding": Contract(
+        (Group, "_to_sharded"),
+        [
+            *_SETTING,
+            *_places(Parameter, "to_sharded free_unsharded_param free_all_gather_outputs"),
+            (parameters, "free_storage"),
+        ],
+    ),
+    "copying gradients in": Contract(
+        (copies, "foreach_reduce_scatter_copy_in"), _places(copies, "chunk_cat"), "fsdp::chunk_cat"
+    ),
+    "wrapping": Contract((parameters, "_from_local_no_grad"), _places(DTensor, "__new__ __init__")),
+}

@@ -1,0 +1,361 @@
+"""FSDP2 with our leaves does what it does on stock."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import gc
+import json
+import weakref
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.profiler import ExecutionTraceObserver, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import dtensor_dispatch
+from dtensor_dispatch._runtime.fsdp import contracts, leaves
+from dtensor_dispatch._torch import fsdp
+from dtensor_dispatch._torch.fsdp_sources import CHECKED
+from support.dtensors import RELEASE, assert_as_stock, describe, on_stock
+from support.ranks import on_ranks
+
+RELEASE_NAME = ".".join(map(str, RELEASE))
+IN_THIS_RELEASE = {name for name, found in CHECKED.items() if RELEASE_NAME in " ".join(found.values()).split()}
+USUAL = IN_THIS_RELEASE - {"a state's type checks", "a group's type checks"}  # which depend on what is installed
+HALF = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+
+
+@dataclasses.dataclass
+class Box:
+    value: torch.Tensor
+
+
+class Block(nn.Module):
+    """No size divides evenly but that of `up`'s output, and `gain` leaves a rank with nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.gain = nn.Linear(5, 8), nn.Linear(8, 5), nn.Parameter(torch.ones(1))
+
+    def forward(self, x, shift=0.5, *, scale=None):
+        shift = shift.value if isinstance(shift, Box) else shift
+        return self.down(self.up(x + shift).relu()) * self.gain * (1 if scale is None else scale)
+
+
+class Model(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.blocks, self.head, self.call = nn.ModuleList([Block(), Block()]), nn.Linear(5, 5), call
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = self.call(block, x)
+        return self.head(x).sin()
+
+
+def make_model(mesh, before=None, call=lambda block, x: block(x), **options):
+    torch.manual_seed(0)
+    model = Model(call)
+    if before:
+        before(model)
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh, **options)
+    return model
+
+
+def batch():
+    return (torch.randn(3, 5) + dist.get_rank()).requires_grad_()
+
+
+def step(model):
+    x = batch()
+    loss = model(x).float().sum()
+    loss.backward()
+    return loss.detach(), x.grad
+
+
+def memory_of(model):
+    """The version and the bytes held of each gathered parameter."""
+    states = [module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule)]
+    parameters = [parameter for state in states for parameter in state._fsdp_param_group.fsdp_params]
+    return [(out._version, out.untyped_storage().nbytes()) for one in parameters for out in one.all_gather_outputs]
+
+
+@contextlib.contextmanager
+def fsdp_collectives(log):
+    def noting(name, collective, *args, group, **kwargs):
+        *_, source = tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+        buffers = [(tensor.shape, tensor.dtype, tensor._version) for tensor in tensors]
+        log.append((name, dist.get_process_group_ranks(group), buffers, source.tolist()))
+        return collective(*args, group=group, **kwargs)
+
+    names = "all_gather_into_tensor all_gather_single reduce_scatter_tensor reduce_scatter_single all_reduce".split()
+    found = {name: functools.partial(noting, name, getattr(dist, name)) for name in names if hasattr(dist, name)}
+    with mock.patch.multiple(dist, **found):
+        yield
+
+
+def train(model, each_step=lambda model, index: step(model)):
+    optimizer, log = torch.optim.SGD(model.parameters(), lr=0.1), []
+    model.head.register_forward_hook(lambda *_: log.append(memory_of(model)))
+    with fsdp_collectives(log):
+        for index in range(3):
+            log.append(each_step(model, index))
+            log.append([describe([parameter.grad for parameter in model.parameters()]), memory_of(model)])
+            optimizer.step()
+            optimizer.zero_grad()
+    return log, list(model.parameters())
+
+
+@contextlib.contextmanager
+def served(expected=USUAL, note=None, never=()):
+    leaves.served.clear()
+    yield
+    assert set(leaves.served) >= USUAL & set(expected) and not set(leaves.served) & set(never), (note, leaves.served)
+
+
+def accumulate(switch):
+    def each_step(model, index):
+        getattr(model, switch)(False)
+        first = step(model)
+        getattr(model, switch)(True)
+        return first, step(model)
+
+    return each_step
+
+
+def freeze_for_a_step(model, index):
+    model.blocks[1].up.requires_grad_(index != 1)
+    return step(model)
+
+
+def infer_between(model, index):
+    result = step(model)
+    with torch.inference_mode() if index else torch.no_grad():
+        inferred = model(batch()).tolist()
+    model.reshard()
+    return result, inferred
+
+
+def prefetch(model, index):
+    model.blocks[0].set_modules_to_forward_prefetch([model.blocks[1]])
+    if index:
+        model.unshard(async_op=True)
+    return step(model)
+
+
+def move_storage(model, index):
+    """As offloading does, though it would also move the gathered parameter."""
+    for parameter in model.blocks[0]._get_fsdp_state()._fsdp_param_group.fsdp_params if index == 2 else ():
+        (output,) = parameter.all_gather_outputs
+        output.data = torch.zeros_like(output)
+        parameter._unsharded_param.data = output[: parameter._orig_size.numel()].view(parameter._orig_size)
+    return step(model)
+
+
+def tie(model):
+    for block in model.blocks:
+        block.twin = copy.deepcopy(block.up)
+        block.twin.weight, block.twin.bias = block.up.weight, block.up.bias
+        block.up.register_forward_hook(lambda _, args, out, block=block: out + block.twin(*args))
+
+
+def split(mesh, model):
+    for block in model.blocks:
+        parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()}, src_data_rank=None)
+
+
+def by_columns(parameter):
+    return Shard(1) if parameter.shape == (5, 8) else None
+
+
+def with_keywords(block, x):
+    return block(x.detach(), x.cos(), scale=x.sin())
+
+
+@on_ranks(2, 2)
+def test_training_is_as_on_stock(mesh):
+    dtensor_dispatch.enable(strict=True)
+    line, world = mesh["dp"], dist.init_device_mesh("cpu", (4,))
+    # The mesh, the options, what a step does, and the leaves that may leave all of it to torch.
+    cases = {
+        "plain": (world, {}, None, []),
+        "HSDP": (mesh, {}, None, []),
+        "over TP": (line, {"before": functools.partial(split, mesh["tp"])}, None, []),
+        "mixed precision": (line, {"mp_policy": HALF, "call": with_keywords}, None, ["listing shards"]),
+        "accumulation": (line, {"mp_policy": HALF}, accumulate("set_requires_gradient_sync"), ["listing shards"]),
+        "accumulation under HSDP": (mesh, {}, accumulate("set_requires_all_reduce"), []),
+        "kept after backward": (line, {}, accumulate("set_reshard_after_backward"), []),
+        "kept after forward": (line, {"reshard_after_forward": False}, None, []),
+        "resharded to fewer ranks": (world, {"reshard_after_forward": 2}, None, []),
+        "frozen": (line, {"before": lambda model: model.blocks[0].down.requires_grad_(False)}, freeze_for_a_step, []),
+        "tied": (line, {"before": tie}, None, []),
+        "by columns": (line, {"shard_placement_fn": by_columns}, None, []),
+        "offloaded": (line, {"offload_policy": CPUOffloadPolicy(pin_memory=False)}, None, ["listing shards"]),
+        "checkpointed": (line, {"call": functools.partial(checkpoint, use_reentrant=False)}, None, []),
+        "keywords": (line, {"call": with_keywords}, None, []),
+        "nested": (line, {"mp_policy": HALF, "call": lambda block, x: block(x, Box(x * 2))}, None, ["listing shards"]),
+        "inference": (line, {}, infer_between, []),
+        "prefetched": (line, {}, prefetch, []),
+        "moved storage": (line, {}, move_storage, []),
+    }
+    for name, (data_mesh, options, each_step, aside) in cases.items():
+        run = functools.partial(train_anew, data_mesh, options, *filter(None, [each_step]))
+        with served(USUAL - set(aside), name):
+            assert_as_stock(run, times=1, note=name)
+
+
+def train_anew(mesh, options, *each_step):
+    return train(make_model(mesh, **options), *each_step)
+
+
+class Watcher(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append(str(func))
+        return func(*args, **(kwargs or {}))
+
+
+def of_fsdp(names):
+    found = sorted(name for name in names if name.lower().startswith("fsdp"))
+    assert any("post_backward_reduce" in name for name in found), found
+    return found
+
+
+def profiled(model):
+    with profile() as profiler:
+        step(model)
+    return of_fsdp(event.name for event in profiler.events())
+
+
+def profiled_from_the_middle(model):
+    profiler = profile()
+    with model.blocks[0].up.register_forward_hook(lambda *_: profiler.start()):
+        step(model)
+    profiler.stop()
+    return of_fsdp(event.name for event in profiler.events())
+
+
+def traced(path, model):
+    observer = ExecutionTraceObserver().register_callback(str(path))
+    observer.start()
+    step(model)
+    observer.unregister_callback()
+    return of_fsdp(node["name"] for node in json.loads(path.read_text())["nodes"])
+
+
+def under_a_mode(model):
+    with Watcher() as watcher:
+        step(model)
+    return watcher.seen
+
+
+def compiled_by_block(model):
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    backend = CompileCounter()
+    for block in model.blocks:
+        block.compile(backend=backend)
+    with served(["ranges", "wrapping"] if leaves._switch.on else []):
+        results = [step(model), step(model)]
+    counters = torch._dynamo.utils.counters
+    return results, backend.frame_count, backend.op_count, sorted(counters["graph_break"].items()), counters["frames"]
+
+
+@on_ranks(2)
+def test_observers_see_what_they_saw(mesh, tmp_path):
+    dtensor_dispatch.enable(strict=True)
+
+    def run(observe):
+        model = make_model(mesh, mp_policy=HALF)
+        with served(USUAL - {"listing shards"} if leaves._switch.on else []):
+            step(model), step(model)
+        return observe(model)
+
+    tracing = functools.partial(traced, tmp_path / f"{dist.get_rank()}.json")
+    for observe in (profiled, profiled_from_the_middle, tracing, under_a_mode, compiled_by_block):
+        assert_as_stock(functools.partial(run, observe), times=1, note=observe)
+
+
+def attributes():
+    return {name: vars(contract.place[0]).get(contract.place[1]) for name, contract in fsdp.CONTRACTS.items()}
+
+
+@contextlib.contextmanager
+def counted(owner, name):
+    """Someone else's patch, which looks as much like torch's function as it can."""
+    inner, calls = getattr(owner, name), []
+
+    @functools.wraps(inner)
+    def patch(*args, **kwargs):
+        calls.append(name)
+        return inner(*args, **kwargs)
+
+    with mock.patch.object(owner, name, patch):
+        yield calls
+
+
+@on_ranks(2)
+def test_switching_and_other_peoples_patches(mesh):
+    stock, early = attributes(), make_model(mesh)
+    table = {torch.ops.fsdp.all_gather_copy_in: "found"}
+    step(early)
+
+    dtensor_dispatch.enable(strict=True)
+    assert {name for name, value in attributes().items() if value is not stock[name]} == IN_THIS_RELEASE
+    assert len(USUAL) >= 9 and table[torch.ops.fsdp.all_gather_copy_in] == "found"
+    late = make_model(mesh)
+    for model in (early, late):
+        with served():
+            step(model), step(model)
+
+    parameter = late.blocks[0]._get_fsdp_state()._fsdp_param_group.fsdp_params[0]
+    for owner, name in [
+        (fsdp.parameters, "alloc_storage"),
+        (fsdp.parameters, "free_storage"),
+        (fsdp.Parameter, "to_unsharded"),
+        (parameter, "to_sharded"),
+        (parameter, "alloc_all_gather_outputs"),
+        (type(late.head), "__setattr__"),
+    ]:
+        with on_stock(), counted(owner, name) as expected:
+            step(late)
+        with counted(owner, name) as calls, served(["ranges"]):
+            step(late)
+        assert calls == expected != []
+
+    with counted(fsdp.parameters, "_from_local_no_grad") as calls:  # in front of ours
+        dtensor_dispatch.disable()
+        late.zero_grad()
+        with served([], never=leaves.LEAVES):
+            step(late)
+        assert calls
+    fsdp.parameters._from_local_no_grad = stock["wrapping"]
+    assert attributes() == stock
+
+    with counted(fsdp.Group, "_to_sharded"), counted(fsdp.parameters, "alloc_storage"):  # there before us
+        theirs = fsdp.Group._to_sharded
+        with dtensor_dispatch.enabled(strict=True), served(["ranges"], never=["resharding", "copying parameters out"]):
+            assert fsdp.Group._to_sharded is theirs and not contracts.holds("resharding")
+            step(late)
+
+    with dtensor_dispatch.enabled(strict=True):
+        grouped = Model(lambda block, x: block(x))
+        fully_shard(list(grouped.blocks), mesh=mesh), fully_shard(grouped, mesh=mesh)
+        with served():
+            step(grouped), step(grouped)
+        block = weakref.ref(grouped.blocks[0])
+        del grouped
+        gc.collect()
+        assert block() is None
