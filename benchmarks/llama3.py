@@ -13,7 +13,6 @@ from transformers import DynamicCache, LlamaConfig, LlamaModel
 from by_hand import all_reduce, follow, keep
 from cases import Case, Work
 
-RANKS = 8
 LAYERS, WIDTH, HEAD_WIDTH, HEADS, KEY_HEADS, FEED_FORWARD = 32, 4096, 128, 32, 8, 14336
 TRAINING_LENGTHS = (512, 2048, 8192)
 CONTEXT = 1024  # the tokens before the one that is decoded
@@ -89,7 +88,8 @@ def token(model: nn.Module) -> Work:
 
 
 def steps(mesh: DeviceMesh) -> Iterator[Case]:
-    models = [filled(model, mesh.device_type) for model in (empty_model(RANKS), with_dtensor(mesh), by_hand(mesh))]
+    empty = empty_model(mesh.size()), with_dtensor(mesh), by_hand(mesh)
+    models = [filled(model, mesh.device_type) for model in empty]
 
     def case(name: str, works: list[Work]) -> Case:
         return Case(name, plain=works[0], stock=works[1], by_hand=works[2])

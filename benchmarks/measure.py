@@ -4,6 +4,7 @@ Alone, it uses torch's fake process group, so that collectives take no time. Und
 torchrun, it times whole steps on real gloo ranks.
 """
 
+import importlib
 import json
 import os
 import resource
@@ -23,6 +24,13 @@ from cases import SUITES, Case, Work, sharded
 ROUNDS = 5
 ROUND_SECONDS = 0.05
 GPU_CALLS = 5
+# Suites with a module of their own, which may need more than torch: its name, the device and the number of ranks.
+MODULES = {
+    "transformers": ("transformers_llama", "cpu", 2),
+    "torchtitan": ("titan", "cpu", 4),
+    "first step": ("first_steps", "cpu", 8),
+    "Llama 3 8B": ("llama3", "cuda", 8),
+}
 
 
 def seconds(work: Work, calls: int) -> float:
@@ -90,10 +98,9 @@ def main() -> None:
     suite = sys.argv[1]
     if suite == "memory":
         print(json.dumps({"MiB": memory_growth(make_mesh("cpu", 2))}))
-    elif suite == "Llama 3 8B":
-        import llama3  # the only suite that needs transformers
-
-        print_rows(suite, llama3.steps(make_mesh("cuda", llama3.RANKS)))
+    elif suite in MODULES:
+        module, device, ranks = MODULES[suite]
+        print_rows(suite, importlib.import_module(module).steps(make_mesh(device, ranks)))
     else:
         print_rows(suite, SUITES[suite.removesuffix(" on gloo")](make_mesh("cpu", 2)))
     dist.destroy_process_group()
