@@ -97,7 +97,13 @@ def fsdp_collectives(log):
         log.append((name, dist.get_process_group_ranks(group), buffers, source.tolist()))
         return collective(*args, group=group, **kwargs)
 
-    names = "all_gather_into_tensor all_gather_single reduce_scatter_tensor reduce_scatter_single all_reduce".split()
+    names = [
+        "all_gather_into_tensor",
+        "all_gather_single",
+        "reduce_scatter_tensor",
+        "reduce_scatter_single",
+        "all_reduce",
+    ]
     found = {name: functools.partial(noting, name, getattr(dist, name)) for name in names if hasattr(dist, name)}
     with mock.patch.multiple(dist, **found):
         yield

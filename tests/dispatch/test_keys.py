@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 
@@ -79,11 +78,3 @@ def test_foreach_bumps_the_version_counter(line):
     assert (parameter._version, other._version) == (1, 0)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-@on_ranks(2)
-def test_a_row_sharded_embedding_keeps_its_mask(mesh):
-    dtensor_dispatch.enable(strict=True)
-    for ids in torch.tensor([[0, 3], [2, 1], [3, 3]]):
-        assert_equals_plain(F.embedding(put(ids, mesh, Replicate()), put(GRID, mesh, Shard(0))), GRID[ids])
-    assert dtensor_dispatch.stats().fallbacks["aten.embedding.default", "a placement is stateful or unknown"] == 3

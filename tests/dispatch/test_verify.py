@@ -46,7 +46,7 @@ def test_a_planted_plan_is_caught_before_it_runs(line, monkeypatch):
 def test_a_planted_redistribution_is_caught(line, monkeypatch):
     x, plan = put(GRID, line, Partial()), redistribute.plan
     with monkeypatch.context() as patch:
-        patch.setattr(redistribute, "plan", lambda *args: plan(*args)._replace(steps=()))
+        patch.setattr(redistribute, "plan", lambda *args: (plan(*args)[0]._replace(steps=()), True))
         x.redistribute(line, [Replicate()])
     dtensor_dispatch.enable(verify=True)
     with pytest.raises(dtensor_dispatch.PlanMismatch, match=r"(?s)steps.*plan:  \(\).*all_reduce"):

@@ -7,13 +7,13 @@ import torch
 
 from .. import _torch
 from .._core import Spec
-from . import failures, prices, specs, verify
-from .boundary import calls, redistribute, scripts
+from . import failures, masks, prices, specs, verify
+from .boundary import calls, redistribute, routes
 from .boundary.calls import BoundaryCall
 from .composite import checking, derivatives
 from .composite.derivatives import CompositeCall, Derivative
 from .lru import Lru
-from .ops import signatures, stacks
+from .ops import handlers, signatures, stacks
 from .ops.propagation import ask_torch
 from .records import (
     BoundaryAnswer,
@@ -97,7 +97,10 @@ class Planner:
             self._boundary_layouts.put(layouts, True)
         return BoundaryAnswer(plan, _fields(plan.output), seen)
 
-    def plan_redistribute(self, redistribution: Redistribution, mesh: _torch.DeviceMesh) -> RedistributePlan:
+    def plan_redistribute(
+        self, redistribution: Redistribution, mesh: _torch.DeviceMesh
+    ) -> tuple[RedistributePlan, bool]:
+        """The plan, and whether torch had to be asked."""
         return redistribute.plan(redistribution, mesh)
 
     def redistribute_on_stock(
@@ -105,7 +108,9 @@ class Planner:
     ) -> torch.Tensor:
         return redistribute.run_on_stock(redistribution, mesh, local, async_op)
 
-    record_script = staticmethod(scripts.record)
+    record_script = staticmethod(redistribute.listen_to_stock)
+    listen_to_handler = staticmethod(handlers.listen)
+    verify_handler = staticmethod(verify.check_handler)
 
     def plan_derivative(self, call: CompositeCall) -> DerivativeAnswer | str:
         """The backward of a composite op, or the reason why it must be taken apart."""
@@ -138,11 +143,14 @@ class Planner:
         self._stack_pairs.clear()
         self._boundary_layouts.clear()
         prices.known.clear()
+        routes.known.clear()
+        masks.forget()
 
     def set_limit(self, limit: int) -> None:
         self._stack_pairs.set_limit(limit)
         self._boundary_layouts.set_limit(limit)
         prices.known.set_limit(limit)
+        routes.known.set_limit(limit)
 
 
 def _fields(spec: Spec | None) -> SpecFields | None:

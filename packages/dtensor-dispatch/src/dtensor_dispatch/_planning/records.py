@@ -127,11 +127,12 @@ class BoundaryAnswer(NamedTuple):
 class Step(NamedTuple):
     """One op of a redistribution. Unless it is a view, it first waits for a collective that is still running."""
 
-    op: _torch.Op | None  # None picks the items at `arguments` from a list of tensors
+    op: _torch.Op | None  # None runs `function`, or without one, picks the items at `arguments` from a list of tensors
     arguments: tuple[Any, ...]  # after the result of the step before
     is_view: bool = False
     is_collective: bool = False
     unless_contiguous: bool = False  # it is skipped for a contiguous tensor
+    function: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
 class RedistributePlan(NamedTuple):

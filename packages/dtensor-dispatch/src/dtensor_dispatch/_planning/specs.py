@@ -9,7 +9,7 @@ from .._core import Layout, Replicate, Spec, bridge
 from .failures import Failure, attempt
 from .records import SpecFields
 
-_KNOWN = (_torch.Replicate, _torch.Shard, _torch.Partial, _torch.StridedShard, *_torch.STATELESS_PLACEMENTS)
+_KNOWN = (_torch.Replicate, _torch.Shard, _torch.Partial, _torch.StridedShard, _torch.NormPartial, _torch.MaskPartial)
 _dtype_named = functools.cache(bridge.dtype_to_torch)
 
 

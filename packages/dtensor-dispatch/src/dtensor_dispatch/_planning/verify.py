@@ -7,6 +7,7 @@ from .._errors import PlanMismatch
 from . import specs
 from .boundary import redistribute
 from .boundary.calls import BackwardCall, BoundaryCall, FromLocalCall, RedistributeCall, ToLocalCall
+from .ops.handlers import HandlerPlan
 from .ops.propagation import ask_torch
 from .records import BoundaryPlan, OpCall, OpPlan, RedistributePlan, Redistribution
 
@@ -30,7 +31,13 @@ def check(call: Call, plan: Plan) -> None:
     else:
         redistribution, mesh = call
         name = f"the redistribution of {redistribution.source} to {redistribution.target}"
-        _compare(name, plan, redistribute.plan(redistribution, mesh))
+        _compare(name, plan, redistribute.plan(redistribution, mesh, afresh=True)[0])
+
+
+def check_handler(op: _torch.Op, plan: HandlerPlan, heard: HandlerPlan | None) -> None:
+    """The handler has just run in place of the plan. `heard` is None if its operands shared a tensor."""
+    if heard is not None:
+        _compare(f"{op} under loss_parallel", plan, heard)
 
 
 def _fresh_boundary_plan(call: BoundaryCall) -> BoundaryPlan:
@@ -44,7 +51,7 @@ def _fresh_boundary_plan(call: BoundaryCall) -> BoundaryPlan:
         return plan._replace(output=specs.identify(_torch.spec_of(made)))  # type: ignore[arg-type]
 
 
-def _compare(name: str, replayed: Plan, fresh: Plan) -> None:
+def _compare(name: str, replayed: Plan | HandlerPlan, fresh: Plan | HandlerPlan) -> None:
     sides = zip(replayed._fields, replayed, fresh, strict=True)
     differences = [
         f"  {field}\n    plan:  {ours}\n    torch: {theirs}" for field, ours, theirs in sides if ours != theirs

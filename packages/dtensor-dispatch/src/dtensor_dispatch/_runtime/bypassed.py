@@ -51,6 +51,12 @@ BYPASSED: dict[str, list[tuple[object, str]]] = {
     "AsyncCollectiveTensor": [
         (_torch.AsyncCollectiveTensor, name) for name in ("__new__", "__torch_dispatch__", "trigger_wait")
     ],
+    "loss_parallel": [
+        *_torch.BEHIND_LOSS_HANDLERS,
+        *_ALL_OF_FROM_LOCAL,
+        (DTensor, "redistribute"),
+        (redistribution, _REDISTRIBUTE_LOCAL),
+    ],
     "a layer": [
         *((DTensor, name) for name in ("from_local", "redistribute", "to_local", "placements")),
         *((PrepareModuleInput, name) for name in _torch.PREPARE_INPUT_METHODS),

@@ -17,7 +17,7 @@ from torch._dynamo.external_utils import call_backward
 from torch._library import simple_registry
 from torch._prims_common import check_contiguous_sizes_strides
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed import _mesh_layout, device_mesh
+from torch.distributed import _functional_collectives, _mesh_layout, device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._local_tensor import LocalTensorMode
@@ -40,6 +40,7 @@ from torch.distributed.tensor._op_schema import OpSchema
 from torch.distributed.tensor._ops import _math_ops
 from torch.distributed.tensor._utils import ExplicitRedistributionContext, assert_no_mixed_partial_types
 from torch.distributed.tensor.experimental import _func_map
+from torch.distributed.tensor.parallel import loss
 from torch.distributed.tensor.placement_types import Placement
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._debug_mode import DebugMode
@@ -104,13 +105,12 @@ collectives: Any = torch.ops._c10d_functional
 shard_dim_alltoall: Any = torch.ops._dtensor.shard_dim_alltoall.default
 wait_tensor: Op = collectives.wait_tensor.default
 wrap_async: Op = collectives._wrap_tensor_autograd.default
-native_call = operator.attrgetter("_op")  # of an op
 mode_at: Any = torch._C._get_dispatch_stack_at
 MODES_THAT_TORCH_ASKS = (DebugMode, LocalTensorMode)  # its Python does more, or something else, under these
 unsafe_view: Op = torch.ops.aten._unsafe_view.default
 linear: Any = torch._C._nn.linear
 no_torch_function: Any = torch._C._disabled_torch_function_impl
-spec_of = operator.attrgetter("_spec")
+spec_of, local_of = operator.attrgetter("_spec"), operator.attrgetter("_local_tensor")
 REPLICATE = Replicate()
 COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
 _LAYOUT_NAMES = ("strided", "sparse_coo", "sparse_csr", "_mkldnn", "sparse_csc", "sparse_bsr", "sparse_bsc", "jagged")
@@ -155,7 +155,18 @@ CACHE_CLEARERS = (
     (type(propagator.propagate_op_sharding), "cache_clear"),
 )
 SPEC_FIELDS = ("mesh", "placements", "tensor_meta", "shard_order", "use_strided_shard_as_shard_order", "_hash")
-STATELESS_PLACEMENTS = (_math_ops._NormPartial,)
+NormPartial, MaskPartial = _math_ops._NormPartial, vars(loss)["_MaskPartial"]
+
+# The handlers that `loss_parallel` installs, less any that is not torch's, and the functions that they call.
+LOSS_HANDLERS = {
+    op: handler for op, handler in loss.customized_loss_ops.items() if getattr(handler, "__globals__", 0) is vars(loss)
+}
+BEHIND_LOSS_HANDLERS: list[tuple[object, str]] = [
+    *((loss, name) for name in ("_find_all_reduce_mesh_dim", "_cast_to_dtensor", "_propagate_tensor_meta")),
+    *((loss, name) for name in ("_log_softmax", "_nll_loss_forward", "_nll_loss_and_log_softmax_backward")),
+    *((MaskPartial, name) for name in ("_partition_value", "_reduce_value")),
+    (_functional_collectives, "all_reduce"),
+]
 
 # The boundary functions that ours stand in front of, by name. _runtime/patches.py fills this in.
 stock_boundary: dict[str, Any] = {}
@@ -386,8 +397,38 @@ STRATEGY_CHOOSER = (_sharding_prop, "_select_min_cost_strategy")
 
 def transforms(source: DTensorSpec, target: DTensorSpec) -> list[Any]:
     """The changes of one placement at a time by which torch goes from `source` to `target`."""
-    found = redistribution._gen_transform_infos_non_cached(source, target)
+    return redistribution._gen_transform_infos_non_cached(source, target)
+
+
+def resized_transform(transform: Any, shape: list[int]) -> Any:
+    return type(transform)(transform.mesh_dim, transform.src_dst_placements, shape)
+
+
+def merge_transforms(found: list[Any], source: DTensorSpec, target: DTensorSpec) -> list[Any]:
+    """With one collective on a flattened mesh in place of several, where torch does that."""
     return redistribution._optimize_transform_infos(found, source.mesh, source.placements, target.placements)
+
+
+def always_searches_paths() -> bool:
+    """Whether torch has been told to find every route by its cost."""
+    return bool(redistribution._FORCE_MIN_COST_REDISTRIBUTION_PLAN)
+
+
+def localise_indices(placement: Any, indices: torch.Tensor, start: int, length: int) -> Any:
+    mask, own = placement._mask_tensor(indices, start, length)
+    placement.mask_buffer.materialize_mask(mask)
+    return own
+
+
+def use_up_mask(placement: Any, rows: torch.Tensor) -> None:
+    if placement.mask_buffer.data is None:
+        raise AssertionError("the result of a lookup in a sharded table can be reduced only once")  # stock's class
+    placement.mask_buffer.apply_mask(rows)
+    placement.mask_buffer.release_mask()
+
+
+def is_inferring_shapes() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 @contextlib.contextmanager
@@ -402,7 +443,7 @@ def mesh_without_peers() -> Iterator[DeviceMesh]:
 
 
 def norm_order(placement: Any) -> Any:
-    """Of the one placement that is planned for although dtensor-core does not know it: a partial norm."""
+    """Of a partial norm."""
     return placement.norm_type
 
 

@@ -43,6 +43,7 @@ include "base/module_classes.pxi"
 
 include "collectives/async_tensors.pxi"
 include "collectives/redistribute.pxi"
+include "collectives/scripts.pxi"
 
 include "ops/signatures.pxi"
 include "ops/calls.pxi"
@@ -54,6 +55,7 @@ include "ops/tapes.pxi"
 include "ops/recordings.pxi"
 include "ops/serve.pxi"
 include "ops/lists.pxi"
+include "ops/handlers.pxi"
 include "ops/async_ops.pxi"
 
 include "boundary/keys.pxi"

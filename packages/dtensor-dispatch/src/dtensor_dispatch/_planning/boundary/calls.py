@@ -220,7 +220,7 @@ def _is_reduced(placement: Placement) -> bool:
 
 
 def _is_partial(placement: Placement) -> bool:
-    return isinstance(placement, Partial | Opaque)  # the only opaque placement that is planned for is a norm's
+    return isinstance(placement, Partial | Opaque)  # the opaque ones that are planned for are a norm's and a mask's
 
 
 def _alike(shape: Any, first: tuple[int, ...], second: tuple[int, ...]) -> bool:

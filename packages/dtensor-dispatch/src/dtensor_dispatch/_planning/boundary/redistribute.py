@@ -1,45 +1,65 @@
 """The plan that takes a local tensor to another layout. torch chooses the order of the changes."""
 
 import functools
+from typing import Any
 
 import torch
 
 from ... import _torch
 from ..._core import Layout, Opaque, Partial, Spec, bridge, local_shape
-from .. import specs
 from ..failures import Failure, attempt
 from ..records import RedistributePlan, Redistribution, Step
 from ..scope import planning
+from ..scripts import Listener, Script
+from . import routes
 from .steps import Axis, Steps
 
 
-def plan(redistribution: Redistribution, mesh: _torch.DeviceMesh) -> RedistributePlan:
+def plan(
+    redistribution: Redistribution, mesh: _torch.DeviceMesh, afresh: bool = False
+) -> tuple[RedistributePlan, bool]:
+    """The plan, and whether torch was asked for the route. With `afresh`, it always is."""
     label = _label(redistribution.source.layout), _label(redistribution.target)
-    found = attempt(lambda: _steps(redistribution, mesh), "torch's redistribution planner raises")
+
+    def make() -> tuple[RedistributePlan, bool]:
+        route, asked_torch = routes.find(redistribution, mesh, afresh)
+        return RedistributePlan(label, *_steps(redistribution, mesh, route)), asked_torch
+
+    found = attempt(make, "torch's redistribution planner raises")
     if isinstance(found, Failure):
-        return RedistributePlan(label, fallback_reason=found.reason, cacheable=found.cacheable)
-    return RedistributePlan(label, *found)
+        return RedistributePlan(label, fallback_reason=found.reason, cacheable=found.cacheable), True
+    return found
 
 
 def run_on_stock(
     redistribution: Redistribution, mesh: _torch.DeviceMesh, local: torch.Tensor, async_op: bool
 ) -> torch.Tensor:
     with torch.no_grad(), planning():
-        return _torch.redistribution.redistribute_local_tensor(local, *_ends(redistribution, mesh), async_op=async_op)
+        ends = routes.ends(redistribution, mesh)
+        return _torch.redistribution.redistribute_local_tensor(local, *ends, async_op=async_op)
 
 
-def _steps(redistribution: Redistribution, mesh: _torch.DeviceMesh) -> tuple[tuple[int, ...], tuple[Step, ...]]:
+def listen_to_stock(
+    redistribution: Redistribution, mesh: _torch.DeviceMesh, local: torch.Tensor, async_op: bool
+) -> tuple[torch.Tensor, Script | None]:
+    listener = Listener([local])
+    with _torch.innermost_mode(listener):
+        result = run_on_stock(redistribution, mesh, local, async_op)
+    return result, listener.script([result])
+
+
+def _steps(
+    redistribution: Redistribution, mesh: _torch.DeviceMesh, route: list[Any]
+) -> tuple[tuple[int, ...], tuple[Step, ...]]:
     """The local shape that the steps start from, and the steps."""
-    (source, target), (start, end) = redistribution, _ends(redistribution, mesh)
-    _torch.assert_no_mixed_partial_types(start.placements)
-    _torch.assert_no_mixed_partial_types(end.placements)
-    with planning():
-        transforms = _torch.transforms(start, end)
+    source, target = redistribution
+    if len(route) > 1:
+        route = _torch.merge_transforms(route, *routes.ends(redistribution, mesh))
     if Opaque in map(type, source.layout.placements + target.placements):
-        source = _with_norms_as_sums(source)
+        source = _with_plain_partials(source)
     shape = local_shape(source, mesh.get_coordinate() or ())
     steps = Steps(shape, bridge.dtype_to_torch(source.dtype))
-    for transform in transforms:
+    for transform in route:
         # Several mesh dimensions may have been merged into one collective on a flattened mesh.
         used, dim = getattr(transform, "mesh", mesh), transform.mesh_dim
         if used.size(dim) > 1:
@@ -53,8 +73,8 @@ def _steps(redistribution: Redistribution, mesh: _torch.DeviceMesh) -> tuple[tup
     return shape, tuple(steps.steps)
 
 
-def _with_norms_as_sums(spec: Spec) -> Spec:
-    """dtensor-core has no geometry for a partial norm, but it is that of any partial placement."""
+def _with_plain_partials(spec: Spec) -> Spec:
+    """dtensor-core has no geometry for a norm or a mask, but it is that of any partial placement."""
     placements = [Partial() if isinstance(placement, Opaque) else placement for placement in spec.layout.placements]
     return Spec(Layout(spec.layout.mesh, placements, spec.layout.shard_order), spec.shape, spec.stride, spec.dtype)
 
@@ -62,9 +82,3 @@ def _with_norms_as_sums(spec: Spec) -> Spec:
 @functools.lru_cache(maxsize=1024)
 def _label(layout: Layout) -> str:
     return " ".join(str(bridge.placement_to_torch(placement)) for placement in layout.placements)
-
-
-def _ends(redistribution: Redistribution, mesh: _torch.DeviceMesh) -> tuple[_torch.DTensorSpec, _torch.DTensorSpec]:
-    source, target = redistribution
-    end = Spec(target, source.shape, source.stride, source.dtype)
-    return specs.torch_spec(source, mesh), specs.torch_spec(end, mesh)

@@ -3,6 +3,7 @@
 They give what stock gives, strides included, by the same collectives on the same groups.
 """
 
+import functools
 import itertools
 import math
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import torch
 
 from ... import _torch
 from ..._core import Opaque, Partial, Placement, Replicate, Shard, StridedShard, chunk, padded_length, shard_runs
+from .. import masks
 from ..failures import Unsupported
 from ..records import Step
 
@@ -36,6 +38,12 @@ class Steps:
     def change(self, source: Placement, target: Placement, axis: Axis, whole: list[int]) -> None:
         """`whole` is the shape of what the ranks along `axis` hold together."""
         match source, target:
+            case Opaque(original=mask), Replicate() | Shard() | StridedShard() if masks.is_mask(source):
+                self.steps.append(Step(None, (), function=masks.ZeroForeignRows(mask)))
+                self.change(Partial(mask.reduce_op), target, axis, whole)
+            case Replicate(), Opaque(original=mask) if masks.is_mask(target):
+                rows = chunk(mask.offset_shape[mask.offset_dim], axis.size, axis.rank)
+                self.steps.append(Step(None, (), function=masks.Localise(mask, *rows)))
             case Opaque(original=norm), Replicate() | Shard():
                 self._reduce_norm(_torch.norm_order(norm), target, axis, whole)
             case Replicate(), Opaque(original=norm):
@@ -189,9 +197,13 @@ class Steps:
     def _contiguous(self) -> None:
         self._add(aten.contiguous.default, unless_contiguous=True)
 
-    def _add(self, op: _torch.Op, *arguments: Any, **kind: bool) -> None:
-        defaults = [parameter.default_value for parameter in _torch.schema_of(op).arguments[len(arguments) + 1 :]]
-        self.steps.append(Step(op, (*arguments, *defaults), **kind))
+    def _add(self, op: _torch.Op, *arguments: Any, **kind: Any) -> None:
+        self.steps.append(Step(op, arguments + _defaults(op)[len(arguments) + 1 :], **kind))
+
+
+@functools.cache
+def _defaults(op: _torch.Op) -> tuple[Any, ...]:
+    return tuple(parameter.default_value for parameter in _torch.schema_of(op).arguments)
 
 
 def _name(placement: Placement) -> str:

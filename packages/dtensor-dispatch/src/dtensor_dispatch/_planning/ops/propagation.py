@@ -5,7 +5,7 @@ from typing import Any
 
 from ... import _torch
 from ..._core import Layout, Spec, bridge
-from .. import specs
+from .. import masks, specs
 from ..failures import Failure, Unsupported, attempt
 from ..pruning import Pruning
 from ..records import OpCall, OpPlan
@@ -34,7 +34,7 @@ def ask_torch(call: OpCall, known_output: Spec | None = None, *, exhaustive: boo
             plan = OpPlan(decomposes=True)
         else:
             plan = OpPlan(fallback_reason=plan.reason, cacheable=plan.cacheable)
-    return plan, not scope.size_dependent
+    return masks.as_in_earlier_plans(call, plan), not scope.size_dependent
 
 
 def _plan(call: OpCall, known_output: Spec | None, scope: Scope) -> OpPlan:

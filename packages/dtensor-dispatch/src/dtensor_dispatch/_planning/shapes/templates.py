@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from ..._core import Layout, Spec, StridedShard, local_shape
+from .. import masks
 from ..records import OpCall, OpPlan, Recipe, Template
 from ..specs import fields_of
 from .size_readers import Pinned
@@ -30,7 +31,7 @@ class ShapeClass(Protocol):
 
 def learn(call: OpCall, shape_class: ShapeClass, plan: OpPlan, holds_across_sizes: bool) -> Template | None:
     pins_sizes = isinstance(shape_class.arguments[-1], Pinned)
-    if not plan.cacheable or (_invents_split_factor(call, plan) and not pins_sizes):
+    if not plan.cacheable or masks.made_by(call, plan) or (_invents_split_factor(call, plan) and not pins_sizes):
         return None
     recipes = tuple(None if spec is None else _recipe(spec, call, shape_class) for spec in plan.outputs)
     if recipes.count(None) != plan.outputs.count(None):

@@ -8,7 +8,7 @@ cdef str IS_PARAMETER, CUSTOM_HANDLERS, ACTIVE_CONTEXT, ROOT_MESH, FLATTENED_MES
 cdef object TorchSpec, TorchMesh, TorchSize, TensorMeta, TorchParameter, TorchModule, TorchLinear
 cdef object TorchShard, TorchStridedShard, TorchReplicate, TorchPartial
 cdef object explicit_redistribution, set_eval_frame, PYTHON_DECOMPOSITION
-cdef dict dispatcher_attributes, redistribution_globals
+cdef dict dispatcher_attributes, redistribution_globals, replayable_handlers
 cdef tuple redistribution_switches, MODES_THAT_TORCH_ASKS
 cdef object mode_at, tracks_random_ops
 cdef const Op* wait_op
@@ -28,7 +28,7 @@ cdef object Spec, CoreStridedShard, local_shape
 
 # From the planner (_planning/planner.py): its methods, and the records that they take.
 cdef object read_signature, identify_spec, identify_plain, plan_op, plan_boundary, plan_redistribute
-cdef object redistribute_on_stock, record_script, verify_plan
+cdef object redistribute_on_stock, record_script, listen_to_handler, verify_plan, verify_handler
 cdef object OpCall, RedistributionRecord, FromLocalCall, ToLocalCall, RedistributeCall, BackwardCall
 cdef object plan_derivative, apply_derivative, traced_derivative, verify_derivative, PartRecord, CompositeCall
 
@@ -43,10 +43,10 @@ cdef int bind_torch(names) except -1:
     global TorchShard, TorchStridedShard, TorchReplicate, TorchPartial, explicit_redistribution, set_eval_frame
     global dispatcher_attributes, redistribution_globals, redistribution_switches, wait_op
     global TorchModule, TorchLinear, PYTHON_DECOMPOSITION, unsafe_view_op, linear_op, matmul_op
-    global MODES_THAT_TORCH_ASKS, mode_at, tracks_random_ops
+    global MODES_THAT_TORCH_ASKS, mode_at, tracks_random_ops, replayable_handlers
     torch_names = names
     MODES_THAT_TORCH_ASKS, mode_at = names.MODES_THAT_TORCH_ASKS, names.mode_at
-    tracks_random_ops = names.tracks_random_ops
+    tracks_random_ops, replayable_handlers = names.tracks_random_ops, names.LOSS_HANDLERS
     shim.tensor_type = <PyTypeObject*>names.torch.Tensor
     shim.dtensor_type = <PyTypeObject*>names.DTensor
     shim.async_type = <PyTypeObject*>names.AsyncCollectiveTensor
@@ -94,13 +94,14 @@ cdef int bind_core(core) except -1:
 
 cdef int bind_planner(planner) except -1:
     global read_signature, identify_spec, identify_plain, plan_op, plan_boundary, plan_redistribute
-    global redistribute_on_stock, record_script, verify_plan
+    global redistribute_on_stock, record_script, listen_to_handler, verify_plan, verify_handler
     global OpCall, RedistributionRecord, FromLocalCall, ToLocalCall, RedistributeCall, BackwardCall
     global plan_derivative, apply_derivative, traced_derivative, verify_derivative, PartRecord, CompositeCall
     read_signature, identify_spec, identify_plain = planner.signature, planner.identify, planner.identify_plain
     plan_op, plan_boundary, plan_redistribute = planner.plan_op, planner.plan_boundary, planner.plan_redistribute
     redistribute_on_stock, verify_plan = planner.redistribute_on_stock, planner.verify
-    record_script = planner.record_script
+    record_script, listen_to_handler = planner.record_script, planner.listen_to_handler
+    verify_handler = planner.verify_handler
     plan_derivative, apply_derivative = planner.plan_derivative, planner.apply_derivative
     traced_derivative, verify_derivative = planner.traced_derivative, planner.verify_derivative
     records = planner.records

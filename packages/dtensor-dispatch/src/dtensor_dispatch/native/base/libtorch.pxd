@@ -35,6 +35,7 @@ cdef extern from "shim/kernel.h" namespace "c10" nogil:
         bint requires_grad()
         void set_requires_grad(bint) except +set_python_error
         int scalar_type()
+        int get_device()
         int64_t dim() except +set_python_error
         int64_t numel() except +set_python_error
         size_t itemsize()

@@ -40,11 +40,12 @@ cdef class Bypassed:
 
 cdef tuple bypassed_forward, bypassed_backward  # by direction
 cdef Bypassed bypassed_by_full_tensor, bypassed_by_redistributing, bypassed_by_async, bypassed_by_layers
+cdef Bypassed bypassed_by_handlers
 
 
 cdef int watch_for_patches(dict bypassed, is_patch) except -1:
     global bypassed_forward, bypassed_backward, bypassed_by_full_tensor, bypassed_by_redistributing, bypassed_by_async
-    global bypassed_by_layers
+    global bypassed_by_layers, bypassed_by_handlers
     by_replay = {replay: Bypassed(functions, is_patch) for replay, functions in bypassed.items()}
     bypassed_forward = tuple([by_replay[name] for name in DIRECTIONS])
     bypassed_backward = tuple([by_replay[f"{name} backward"] for name in DIRECTIONS])
@@ -52,4 +53,5 @@ cdef int watch_for_patches(dict bypassed, is_patch) except -1:
     bypassed_by_redistributing = by_replay["an op that redistributes"]
     bypassed_by_async = by_replay["AsyncCollectiveTensor"]
     bypassed_by_layers = by_replay["a layer"]
+    bypassed_by_handlers = by_replay["loss_parallel"]
     return 0

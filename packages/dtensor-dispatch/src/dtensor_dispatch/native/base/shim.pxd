@@ -171,6 +171,12 @@ cdef extern from "shim/kernel.h" namespace "shim" nogil:
         void enter(const char*) except +set_python_error
 
 
+cdef extern from "shim/scripts.h" namespace "shim" nogil:
+    IValue to_constant(const Op&, size_t, object) except +set_python_error
+    IValue list_for(const Op&, size_t) except +set_python_error
+    void append_results(Stack&, Stack&) except +set_python_error
+
+
 cdef extern from "shim/node.h" namespace "shim":
     enum Direction:
         FROM_LOCAL

@@ -1,8 +1,8 @@
-# A redistribution under a dispatch mode, which must be shown stock's own ops (see _planning/boundary/scripts.py).
+# A redistribution under a dispatch mode, which must be shown stock's own ops (see _planning/scripts.py).
 
 @cython.final
 cdef class KnownScript(CacheEntry):
-    cdef object script
+    cdef Script script
     cdef tuple conditions
 
 
@@ -10,6 +10,7 @@ cdef object redistribute_under_mode(Redistribution redistribution, local, mesh, 
     cdef Key key
     cdef shim.WithoutGrad no_grad
     cdef KnownScript known
+    cdef Stack values
     write_pair(key, SCRIPT_KEY, redistribution.serial)
     write_pair(key, fusing.excluded_keys(), wait | is_async(<PyObject*>local) << 1 | inference_mode() << 2)
     arguments = redistribution.record, mesh, local, not wait
@@ -18,12 +19,14 @@ cdef object redistribute_under_mode(Redistribution redistribution, local, mesh, 
         if known is None or known.conditions != conditions:
             redistribute_local_counters.count(MISS)
             known = KnownScript.__new__(KnownScript)
-            known.conditions = conditions
-            result, known.script = call_python(record_script, arguments)
+            result, record = call_python(record_script, arguments)
+            known.script, known.conditions = None if record is None else Script(record), conditions
             plans.put(key, known)
             return result
         if known.script is not None:
             no_grad.enter()
-            return call_python(known.script.run, (local,))
+            values.push_back(IValue(tensor_of(<PyObject*>local)))
+            known.script.run(values)
+            return shim.to_python(values[0])
     redistribute_local_counters.fall_back(reason_observed())
     return call_python(redistribute_on_stock, arguments)

@@ -1,7 +1,8 @@
 # Taking a local tensor from one layout to another, by the steps that _planning/boundary/steps.py wrote.
 
 cdef cppclass Step:
-    const Op* op  # null for a step that picks the items at `kept` from a list
+    PyObject* function  # if the step is Python; the plan's record owns it
+    const Op* op  # null for that, and for a step that picks the items at `kept` from a list
     vector[IValue] arguments  # after the tensor
     vector[int64_t] kept
     bint is_view, is_collective, unless_contiguous
@@ -29,6 +30,8 @@ cdef class RedistributePlan:
             step = &self.steps[i]
             step.is_view, step.is_collective = given.is_view, given.is_collective
             step.unless_contiguous = given.unless_contiguous
+            function = given.function
+            step.function = <PyObject*>NULL if function is None else <PyObject*>function
             if given.op is None:
                 step.op = <const Op*>NULL
                 step.kept = given.arguments
@@ -51,7 +54,10 @@ cdef class RedistributePlan:
             if in_flight and not step.is_view:
                 wait_op.callBoxed(stack)
             in_flight = step.is_collective or (in_flight and step.is_view)
-            if step.op == NULL:
+            if step.function != NULL:
+                with gil:
+                    run_python_step(<object>step.function, stack.back())
+            elif step.op == NULL:
                 shim.keep_items(stack.back(), step.kept)
             else:
                 stack.insert(stack.end(), step.arguments.begin(), step.arguments.end())
@@ -59,6 +65,12 @@ cdef class RedistributePlan:
         if in_flight and wait:
             wait_op.callBoxed(stack)
         return in_flight and not wait
+
+
+cdef int run_python_step(function, IValue& value) except -1:
+    result = call_python(function, (shim.THPVariable_Wrap(value.toTensor()),))
+    (&value)[0] = IValue(shim.checked_tensor(result))
+    return 0
 
 
 cdef tuple planning_conditions(mesh):
@@ -87,8 +99,12 @@ cdef class Redistribution:
         cdef RedistributePlan plan = self.plan
         conditions = planning_conditions(mesh)
         if plan is None or plan.conditions != conditions:
-            plan = RedistributePlan(call_python(plan_redistribute, (self.record, mesh)), conditions)
-            redistribute_local_counters.count(MISS)  # which goes to the call that this is a part of
+            record, asked_torch = call_python(plan_redistribute, (self.record, mesh))
+            plan = RedistributePlan(record, conditions)
+            if verifying and not asked_torch:
+                call_python(verify_plan, ((self.record, mesh), record))
+            # The count goes to the call that this is a part of.
+            redistribute_local_counters.count(MISS if asked_torch else RESIZED)
             if plan.record.cacheable:
                 self.plan = plan
         elif verifying:

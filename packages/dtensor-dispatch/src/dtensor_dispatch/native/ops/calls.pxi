@@ -36,7 +36,7 @@ cdef inline bint is_operand(const IValue& value) noexcept:
     return not value.toTensor().unsafeGetTensorImpl().is_wrapped_number()
 
 
-cdef inline str find_operands(Call* call):
+cdef inline str find_operands(Call* call, bint takes_plain=False):
     """Return None, or why the call must go to stock."""
     cdef size_t argument, index, most = 0
     cdef Values items
@@ -49,14 +49,14 @@ cdef inline str find_operands(Call* call):
     for argument in range(call.count):
         call.first_operand.push_back(call.operands.size())
         if is_operand(call.arguments[argument]):
-            reason = add_operand(call, &call.arguments[argument].toTensor(), argument, -1)
+            reason = add_operand(call, &call.arguments[argument].toTensor(), argument, -1, takes_plain)
             if reason is not None:
                 return reason
         elif call.arguments[argument].isList():
             items = call.arguments[argument].toListRef()
             for index in range(items.size()):
                 if is_operand(items[index]):
-                    reason = add_operand(call, &items[index].toTensor(), argument, index)
+                    reason = add_operand(call, &items[index].toTensor(), argument, index, takes_plain)
                     if reason is not None:
                         return reason
                 elif items[index].isList():
@@ -64,7 +64,7 @@ cdef inline str find_operands(Call* call):
     return None
 
 
-cdef inline str add_operand(Call* call, const Tensor* tensor, int argument, Py_ssize_t index):
+cdef inline str add_operand(Call* call, const Tensor* tensor, int argument, Py_ssize_t index, bint takes_plain):
     call.operands.emplace_back()
     cdef Operand* operand = &call.operands.back()
     operand.argument, operand.index = argument, index
@@ -75,6 +75,8 @@ cdef inline str add_operand(Call* call, const Tensor* tensor, int argument, Py_s
             return UNKEYABLE
         if object_of(tensor[0]) != NULL and not is_plain(object_of(tensor[0])):
             return SUBCLASS
+        if takes_plain:
+            return None
         if tensor.numel() != 1:
             return None if implicit_replication() else "a plain tensor is mixed with DTensors"
         return "a plain tensor of shape (1,) is mixed with DTensors" if tensor.dim() == 1 else None

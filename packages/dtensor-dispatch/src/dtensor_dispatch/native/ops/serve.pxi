@@ -18,7 +18,7 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
     if reason is not None:
         return signature.counters.fall_back(reason)
     if signature.has_custom_handler():
-        return signature.counters.fall_back("torch has a custom handler for the op")
+        return serve_handled(signature, op, stack)
     call.count = signature.parameters.size()
     call.arguments = stack.data() + stack.size() - call.count
     reason = signature.fallback_reason or find_operands(&call)

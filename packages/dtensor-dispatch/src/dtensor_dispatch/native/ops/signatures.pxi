@@ -20,6 +20,7 @@ cdef class Signature:
     cdef vector[int] returned, unversioned
     cdef bint elementwise_lists, is_view, shares_version, shares_storage, reshapes_in_place, has_shape_classes
     cdef bint is_random
+    cdef int idle_scripts  # see handlers.pxi
 
     def __cinit__(self, record, str name):
         self.record, self.counters = record, counters_for(name if record is None else str(record.op))

@@ -1,0 +1,49 @@
+"""Plans for the ops that `loss_parallel` takes over, made by listening to its handlers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import _torch
+from ..._core import Spec
+from .. import specs
+from ..records import SpecFields
+from ..scripts import Listener, Script
+from .arguments import python_arguments
+
+
+class HandlerPlan(NamedTuple):
+    script: Script  # from the operands' local tensors to the results'
+    outputs: tuple[Spec | None, ...]  # None for a plain tensor, and for an operand
+    returned: tuple[int, ...]  # for each result, the argument that it is, or -1
+
+    @property
+    def output_fields(self) -> list[SpecFields | None]:
+        return [spec and specs.fields_of(spec) for spec in self.outputs]
+
+
+def listen(
+    handler: Callable[..., Any], op: _torch.Op, arguments: list[Any], mesh: _torch.DeviceMesh
+) -> tuple[tuple[Any, ...], HandlerPlan | None]:
+    """Run the handler as torch would. Return its results, and a plan unless one might not hold for another call."""
+    listener = Listener([_local(value) for value in arguments if isinstance(value, torch.Tensor)])
+    with _torch.without_torch_function():
+        with _torch.innermost_mode(listener):
+            answer = handler(op, *python_arguments(op, arguments))
+        results = answer if isinstance(answer, tuple) else (answer,)
+        script = listener.script([_local(result) for result in results])
+    returned = tuple(next((i for i, value in enumerate(arguments) if value is result), -1) for result in results)
+    outputs: list[Spec | None] = []
+    for result, argument in zip(results, returned, strict=True):
+        spec = None
+        if isinstance(result, _torch.DTensor) and argument < 0:
+            spec = specs.identify(_torch.spec_of(result))
+            if isinstance(spec, str) or result.device_mesh is not mesh:
+                return results, None
+        outputs.append(spec)
+    return results, script and HandlerPlan(script, tuple(outputs), returned)
+
+
+def _local(tensor: Any) -> Any:
+    return _torch.local_of(tensor) if isinstance(tensor, _torch.DTensor) else tensor
