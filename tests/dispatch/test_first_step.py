@@ -154,7 +154,7 @@ def test_a_free_choice_builds_one_candidate_and_stock_builds_them_all(cube):
         return build.call_count
 
     assert pruning_check.passes()
-    call = indexed(cube, R, R, R)
+    call = indexed(cube, S1, R, R)
     with replayed(misses=1):
         assert built_by(call) == 1
     with on_stock():
@@ -212,7 +212,14 @@ def test_prices_are_not_used_when_torch_is_told_to_search_for_paths(square):
         list(map(ask_torch, calls))
     with _redistribute.use_min_cost_redistribution_plan(), shortlists() as after:
         assert [ask_torch(call) for call in calls] == [ask_torch(call, exhaustive=True) for call in calls]
-    assert before["priced"] == after["in full"] > 0 == after["priced"]
+    assert before["priced"] and not after
+
+
+def test_a_first_plan_that_must_search_for_paths_does_not_end_pruning(square):
+    pruning_check._examples_pass.cache_clear()
+    with _redistribute.use_min_cost_redistribution_plan(), replayed(misses=None):
+        indexed(square, S1, R)()
+    assert pruning_check.passes()
 
 
 def test_prices_are_bounded(square):

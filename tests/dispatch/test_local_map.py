@@ -1,5 +1,6 @@
 import collections
 import functools
+import inspect
 import random
 from unittest import mock
 
@@ -105,6 +106,20 @@ def test_nested_arguments_and_patches_go_to_torchs_function(line):
     assert "nested" in reasons_taken_apart() and "local_map" not in hits()
     with mock.patch.object(DTensor, "from_local", return_value="patched"):
         assert local_map(torch.neg, S)(x) == "patched"
+
+
+@pytest.mark.skipif("spmd_types" not in inspect.signature(local_map).parameters, reason="this torch lacks the option")
+def test_type_checking_is_left_to_torchs_function(line):
+    x = put(GRID, line, *S)
+    same_as_stock(lambda: local_map(torch.neg, S, (S,), spmd_types=True)(x))
+    assert "spmd_types" in reasons_taken_apart() and "local_map" not in hits()
+
+
+def test_the_profiler_sees_each_argument_unwrapped_once(line):
+    mapped, x = local_map(lambda x: [x + 1], S, (S,)), put(GRID, line, *S)
+    with torch.autograd.profiler.profile() as profile:
+        mapped(x)
+    assert [event.name for event in profile.function_events].count("_ToTorchTensor") == 1
 
 
 def test_it_compiles(line):

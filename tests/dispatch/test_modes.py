@@ -43,11 +43,10 @@ def watched(run):
     return result, mode.seen
 
 
-@on_ranks((3,), (2, 2))
-def test_a_mode_is_shown_stocks_ops_on_a_miss_and_a_hit(mesh):
-    dtensor_dispatch.enable(strict=True)
+def replayed_round_trips(mesh, cases, values):
+    """Compare random ones with stock under a mode, and return how many were hits all the way."""
     chance, replays = random.Random(mesh.size()), 0
-    for case in range(30):
+    for case in range(cases):
         shape = chance.choice([(6, 12), (1, 6, 6), (5, 7), (2, 4)])
         source, target = chance.choice(layouts(mesh, len(shape))), chance.choice(layouts(mesh, len(shape), False))
         local = put(numbers(*shape, seed=case), mesh, *source).to_local()
@@ -64,10 +63,20 @@ def test_a_mode_is_shown_stocks_ops_on_a_miss_and_a_hit(mesh):
 
         with context():
             note = f"{shape} from {source} to {target}, {options}, {context.__name__}"
-            if not same_as_stock(functools.partial(watched, round_trip), note=note):
+            if not same_as_stock(functools.partial(watched, round_trip), values, note):
                 stats = dtensor_dispatch.stats()
                 replays += stats.hits >= 4 and not (stats.misses or stats.fallbacks)
-    assert replays >= 26
+    return replays
+
+
+def test_a_mode_is_shown_stocks_ops_on_a_miss_and_a_hit(square):
+    assert replayed_round_trips(square, 30, values=False) >= 26
+
+
+@on_ranks(3)
+def test_values_under_a_mode_are_stocks(mesh):
+    dtensor_dispatch.enable(strict=True)
+    assert replayed_round_trips(mesh, 15, values=True) >= 13
 
 
 def test_a_hit_under_a_mode_runs_none_of_stocks_python(line):

@@ -86,10 +86,14 @@ def cost(source: DTensorSpec, placements: Sequence[Any]) -> float:
     return float(rule_tools.redistribute_cost(source, target))
 
 
+def always_searches() -> bool:
+    """Whether the user has told torch to search for the path of every redistribution."""
+    return bool(redistribution._FORCE_MIN_COST_REDISTRIBUTION_PLAN)
+
+
 def goes_straight(source: DTensorSpec) -> bool:
     """Whether torch takes this spec to plain placements by a fixed rule, and not by searching for a path."""
-    forced = redistribution._FORCE_MIN_COST_REDISTRIBUTION_PLAN
-    return not forced and bool(DTensorSpec.is_default_device_order(source.shard_order))
+    return not always_searches() and bool(DTensorSpec.is_default_device_order(source.shard_order))
 
 
 def has_known_fields(finder: Any) -> bool:

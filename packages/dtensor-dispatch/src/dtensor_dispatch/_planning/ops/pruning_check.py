@@ -22,7 +22,8 @@ _EXAMPLES: list[tuple[tuple[int, int], list[Any], list[Any], dict[str, Any]]] = 
 
 
 def passes() -> bool:
-    return strategies.are_unpatched() and _examples_pass()
+    # The examples fail while torch searches for every path, and their verdict is kept for good.
+    return strategies.are_unpatched() and not strategies.always_searches() and _examples_pass()
 
 
 @functools.cache

@@ -21,9 +21,11 @@ cdef object answer_local_map(Shortcut shortcut, no_subject, no_argument, ReadCal
     first = reason = None
     if observed():
         reason = reason_observed()
+    elif fusing.is_profiling():  # it would see the extra `to_local` of `wrap_mapped`
+        reason = PROFILED
     elif bypassed_by_layers.any_patched():
         reason = PATCHED
-    elif bound > 6 and call.arguments[6] != <PyObject*>False:
+    elif bound > 6 and <object>call.arguments[6] is not False:
         reason = "spmd_types is on"
     elif not (kwargs and kwargs.keys() & shortcut.parameters):
         first = first_dtensor_if_usual(args, placements, grad_placements, <object>call.arguments[5] is True)
