@@ -161,6 +161,13 @@ def stress(session: nox.Session) -> None:
     session.run("pytest", "-m", "slow", "tests/tls", *session.posargs)
 
 
+@nox.session(python=find_python("3.11") or sys.executable)
+def torchtitan(session: nox.Session) -> None:
+    """Hold torchtitan's own training step to stock's bits, on four gloo ranks."""
+    install(session, "pytest>=8", "-r", "requirements/torchtitan.txt")
+    session.run("pytest", "-m", "slow", "tests/trainers", *session.posargs)
+
+
 @nox.session
 def sanitize(session: nox.Session) -> None:
     """Run the native module's tests, races included, under AddressSanitizer and UBSan. Needs g++."""
@@ -173,6 +180,7 @@ def sanitize(session: nox.Session) -> None:
     session.run("python", "-m", "dtensor_dispatch", "build", env=settings)
     names = "ops keys boundary invalidation lifetimes numbers_and_lists verify shapes odd_input exceptions counts"
     names += " other_peoples_changes composite_ops composite_backward composite_observers layers reads shortcuts"
+    names += " modes local_map random_ops functional_collectives loss_parallel sharded_lookups routes"
     files = [f"tests/dispatch/test_{name}.py" for name in names.split()]
     session.run(
         "pytest", "--capture=sys", "-k", "not million and not every_kind", *files, *session.posargs, env=settings

@@ -24,7 +24,7 @@ from cases import Case
 os.environ.setdefault("LOCAL_RANK", "0")
 sys.modules["torchtitan.distributed.minimal_async_ep.kernels"] = mock.MagicMock()  # needs Triton
 
-import torchtitan.tools.utils as platform
+import torchtitan.tools.utils as platform  # noqa: E402
 
 vars(platform).update(device_type="cpu", device_module=torch.cpu, get_local_device=lambda: torch.device("cpu"))
 
@@ -37,7 +37,9 @@ from torchtitan.models.llama3.config_registry import llama3_debugmodel  # noqa: 
 LAYERS, WIDTH, HEADS, VOCABULARY, BATCH, LENGTH = 4, 32, 4, 128, 2, 16
 TENSOR_PARALLEL_RANKS = 2  # FSDP2 takes the others
 
-metrics.build_device_memory_monitor = lambda: mock.MagicMock(device_name="A100")  # it must know the name
+_monitor = mock.MagicMock(device_name="A100")  # it must know the name
+_monitor.get_peak_stats.return_value.configure_mock(max_reserved_gib=0.0, max_reserved_pct=0.0)
+metrics.build_device_memory_monitor = lambda: _monitor
 llama3.get_attention_config = lambda backend: ScaledDotProductAttention.Config()
 logging.disable(logging.WARNING)
 
@@ -94,7 +96,7 @@ def _batches() -> Iterator[tuple[dict[str, torch.Tensor], torch.Tensor]]:
 
 
 class Training:
-    """Calling it takes a step. With `logs`, each step also adds its loss to `losses`."""
+    """Calling it takes a step. With `logs`, it returns the loss, as torchtitan works it out for its log."""
 
     def __init__(self, checkpointed: bool, sharded: bool = True, logs: bool = False) -> None:
         config = _configuration(checkpointed, sharded)
@@ -104,14 +106,15 @@ class Training:
         for module in self.model.modules():
             if isinstance(module, torch.distributed.fsdp.FSDPModule):
                 module.set_force_sum_reduction_for_comms(True)  # gloo cannot scale as it sums
-        self.losses: list[float] = []
+        self._loss: float | None = None
         self.trainer.metrics_processor.should_log = lambda step: logs
-        self.trainer.metrics_processor.log = lambda step, loss, *rest, **extra: self.losses.append(loss)
+        self.trainer.metrics_processor.log = lambda step, loss, *rest, **extra: setattr(self, "_loss", loss)
         self._step = functools.partial(self.trainer.train_step, _batches())
 
-    def __call__(self) -> None:
+    def __call__(self) -> float | None:
         self.trainer.step += 1
         self._step()
+        return self._loss
 
 
 def steps(mesh: DeviceMesh) -> Iterator[Case]:

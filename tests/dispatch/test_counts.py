@@ -42,11 +42,12 @@ def runs_dtensors_python(call):
     [lambda x: x.redistribute(placements=[Replicate()]), lambda x: x.full_tensor(), lambda x: x.softmax(0)],
     ids=["redistribute", "full_tensor", "op"],
 )
-def test_a_redistribution_at_a_new_size_is_a_miss(line, move):
+def test_a_redistribution_at_a_new_size_is_a_resized_hit(line, move):
     for rows in (6, 10, 14):
         call = functools.partial(move, DTensor.from_local(torch.ones(rows, 3), line, [Shard(0)]))
         counts()
-        assert runs_dtensors_python(call) and counts() == MISS
+        call()
+        assert dtensor_dispatch.stats().resized == (rows > 6) and counts() == (HIT if rows > 6 else MISS)
         assert not runs_dtensors_python(call) and counts() == HIT
 
 
@@ -75,7 +76,8 @@ def test_a_composite_is_one_call(line):
         x = put(GRID.view(2, 2, 4), line, Replicate())
         weight, call = put(GRID, line, Shard(0)), lambda: F.linear(x, weight)
         assert [counted(call), counted(call)] == [MISS, HIT]
-        assert [counted(lambda: F.alpha_dropout(x, 0.5, True)) for _ in range(2)] == [FALLBACK] * 2
+        assert [counted(lambda: F.alpha_dropout(x, 0.5, True)) for _ in range(2)] == [MISS, HIT]
+        assert [counted(lambda: torch.allclose(x, x)) for _ in range(2)] == [FALLBACK] * 2
 
 
 def test_waiting_for_a_local_tensor_is_part_of_the_op(line):

@@ -1,16 +1,12 @@
-import sys
-
 import torch
 
-from support.programs import ROOT
 from support.ranks import on_ranks
+from support.training import import_benchmark
 
 
 @on_ranks(2)
 def test_the_gpu_benchmarks_hand_written_model_does_the_same_work(mesh):
-    sys.path.append(str(ROOT / "benchmarks"))
-    import llama3
-
+    llama3 = import_benchmark("llama3")
     vars(llama3).update(LAYERS=2, WIDTH=32, HEAD_WIDTH=4, FEED_FORWARD=32, CONTEXT=4)
     sharded, by_hand = (llama3.filled(make(mesh), "cpu").float() for make in (llama3.with_dtensor, llama3.by_hand))
     with torch.no_grad():
@@ -27,10 +23,7 @@ def test_the_gpu_benchmarks_hand_written_model_does_the_same_work(mesh):
 
 @on_ranks(2)
 def test_the_hand_written_models_of_the_step_rows_do_the_same_work(mesh):
-    sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples")]
-    import by_hand
-    import llama
-
+    by_hand, llama = map(import_benchmark, ("by_hand", "llama"))
     tokens = torch.arange(9)[None]
     for name in ("tensor_parallel", "sequence_parallel"):
         sharded = getattr(llama, name)(llama.Llama(32, layers=2), mesh)

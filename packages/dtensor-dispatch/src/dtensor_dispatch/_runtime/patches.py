@@ -10,6 +10,7 @@ import torch
 
 from .. import _torch
 from .._planning import scope
+from .._torch import libraries
 from . import bypassed, fsdp, layers, local_map, reads
 
 if TYPE_CHECKING:
@@ -163,7 +164,7 @@ class Patches:
         if self._follows_libraries:
             return
         self._follows_libraries = True
-        _torch.call_when_ops_are_undefined(self._remove_kernels)
+        libraries.call_when_ops_are_undefined(self._remove_kernels)
 
     def _remove_kernels(self, names: Iterable[str]) -> None:
         for name in names:

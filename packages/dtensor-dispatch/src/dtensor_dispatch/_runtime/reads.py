@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _torch
 from .._torch import DeviceMesh, Partial, Placement, Replicate, Shard, StridedShard
+from .._torch import reads as places
 from . import bypassed
 
 if TYPE_CHECKING:
@@ -38,14 +39,14 @@ def shortcuts(loop: "Loop") -> list["Shortcut"]:
 
 def _mesh_reads() -> Iterator[Read]:
     reads: list[tuple[str, str | None, list[tuple[object, str]]]]
-    reads = [("__getitem__", "mesh_dim_names", _torch.BEHIND_SUBMESHES)]
+    reads = [("__getitem__", "mesh_dim_names", places.BEHIND_SUBMESHES)]
     if sys.version_info < (3, 14):  # from then on, looking for patches would cost more than these save
         reads += [
-            ("size", "mesh_dim", _torch.BEHIND_SIZES),
-            ("shape", None, _torch.BEHIND_SIZES),
-            ("get_group", "mesh_dim", _torch.BEHIND_GROUPS),
-            ("get_local_rank", "mesh_dim", _torch.BEHIND_LOCAL_RANKS),
-            ("get_rank", None, _torch.BEHIND_RANKS),
+            ("size", "mesh_dim", places.BEHIND_SIZES),
+            ("shape", None, places.BEHIND_SIZES),
+            ("get_group", "mesh_dim", places.BEHIND_GROUPS),
+            ("get_local_rank", "mesh_dim", places.BEHIND_LOCAL_RANKS),
+            ("get_rank", None, places.BEHIND_RANKS),
         ]
     for name, parameter, behind in reads:
         function = _function_in(vars(DeviceMesh).get(name))
@@ -65,11 +66,11 @@ def _placement_reads() -> Iterator[tuple[Read, list[tuple[Any, ...]]]]:
         ("is_replicate", None, [()]),
         ("is_partial", "reduce_op", [()]),
     ]
-    for owner in _torch.NATIVE_PLACEMENTS:
+    for owner in places.NATIVE_PLACEMENTS:
         subjects = [sample for sample in samples if issubclass(type(sample), owner)]
         for name, parameter, rests in methods:
             function = _function_in(vars(owner).get(name))
-            if isinstance(function, types.BuiltinFunctionType) and function.__module__ == _torch.PLACEMENTS_MODULE:
+            if isinstance(function, types.BuiltinFunctionType) and function.__module__ == places.PLACEMENTS_MODULE:
                 arguments = [(subject, *rest) for subject in subjects for rest in rests]
                 yield Read(owner, name, function, parameter, ()), arguments
     # From torch 2.12, the placements' metaclass answers `isinstance` in Python.

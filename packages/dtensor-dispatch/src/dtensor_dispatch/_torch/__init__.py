@@ -5,11 +5,9 @@ The native module is handed this module at install. The others here have the nam
 
 import contextlib
 import copy
-import functools
 import operator
 import types
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -231,52 +229,6 @@ def all_op_names() -> list[str]:
     return list(torch._C._dispatch_get_all_op_names())
 
 
-def call_when_ops_are_undefined(callback: Callable[[Iterable[str]], None]) -> None:
-    """From now on, pass `callback` the names of the ops that a library defined, once it is destroyed."""
-    library: Any = torch.library
-    if RELEASE >= (2, 13):
-        clear = library._clear_torch_ops_cache
-
-        @functools.wraps(clear)
-        def before_clearing(names: Iterable[str]) -> Any:
-            callback(names)
-            return clear(names)
-
-        library._clear_torch_ops_cache = before_clearing
-    else:
-        destroy = library.Library._destroy
-
-        @functools.wraps(destroy)
-        def after_destroying(self: Any) -> None:
-            destroy(self)
-            callback(self._op_defs)
-
-        library.Library._destroy = after_destroying
-        _follow_dropped_libraries(callback)
-
-
-def _follow_dropped_libraries(callback: Callable[[Iterable[str]], None]) -> None:
-    """Before 2.13, a library that is only dropped leaves its ops in `torch.ops`, to be taken for their successors."""
-    library: Any = torch.library
-    finalize = library._del_library
-
-    @functools.wraps(finalize)
-    def after_dropping(all_kernels: Any, kernels: Any, all_names: Any, names: set[str], *rest: Any) -> None:
-        finalize(all_kernels, kernels, all_names, names, *rest)
-        callback(names)
-        for name in {overload.partition(".")[0] for overload in names}:
-            owner, _, packet = name.partition("::")
-            namespace = getattr(torch.ops, owner)
-            if packet in vars(namespace) and not torch._C._jit_get_schemas_for_operator(name):
-                delattr(namespace, packet)
-                namespace._dir.remove(packet)
-
-    library._del_library = after_dropping
-    for pending in list(weakref.finalize._registry.values()):  # type: ignore[attr-defined]
-        if pending.func is finalize:  # of a library that already exists
-            pending.func = after_dropping
-
-
 def has_kernel(op: Op, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
@@ -461,9 +413,7 @@ def group_name(mesh: DeviceMesh, mesh_dim: int) -> str:
     return mesh._dim_group_names[mesh_dim]
 
 
-# What the shortcuts of _runtime/reads.py use. First the pybind11 classes that hold the placements' methods.
-NATIVE_PLACEMENTS = (Placement, *(kind.__mro__[1] for kind in (Shard, Replicate, Partial)))
-PLACEMENTS_MODULE = "torch._C._distributed"
+# What the native shortcuts read.
 MeshGrid, World = _mesh_layout._MeshLayout, c10d._World
 resolve_group: Any = torch._C._distributed_c10d._resolve_process_group
 WORLD, RANKS_BY_GROUP = "_world", "_pg_group_ranks"  # of `c10d`
@@ -478,34 +428,3 @@ SUBMESH_VALUES = (
     *("_flatten_rank_map", "_rank", "_coordinate_on_dim", "_hash"),
 )
 SUBMESH_TABLES = (FLATTENED_MESHES, "_pg_registry")
-
-
-def _places(owner: object, names: str) -> list[tuple[object, str]]:
-    return [(owner, name) for name in names.split()]
-
-
-# The functions that each kind of read goes past, in any release.
-BEHIND_SIZES = [
-    *_places(DeviceMesh, "__getattribute__"),
-    *_places(MeshGrid, "__len__ __getitem__ numel top_level_sizes"),
-    *_places(getattr(_mesh_layout, "_FlatLayout", MeshGrid), "numel"),
-]
-BEHIND_RANKS = [
-    *_places(device_mesh, "get_rank"),
-    *_places(c10d, "_rank_not_in_group _get_default_group is_initialized get_group_rank"),
-    *_places(World, "default_pg pg_group_ranks"),
-]
-BEHIND_GROUPS = [
-    *BEHIND_SIZES,
-    *_places(DeviceMesh, "_get_root_mesh _get_mesh_dim_by_name"),
-    *_places(device_mesh, "_get_pg_from_name _resolve_process_group _maybe_traced_group"),
-    *_places(torch.compiler, "is_compiling"),
-]
-BEHIND_LOCAL_RANKS = [*BEHIND_GROUPS, *BEHIND_RANKS, *_places(DeviceMesh, "ndim get_group")]
-BEHIND_SUBMESHES = [
-    *BEHIND_SIZES,
-    *BEHIND_RANKS,
-    *_places(DeviceMesh, "__new__ __init__ __setattr__ mesh _get_root_mesh _get_slice_mesh_layout _create_sub_mesh"),
-    *_places(DeviceMesh, "_compute_coordinate_on_dim _compute_coordinates_from_mesh _get_mesh_tensor_from_full_mesh"),
-    *_places(device_mesh, "is_initialized get_backend"),
-]

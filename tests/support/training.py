@@ -1,0 +1,38 @@
+"""Training someone else's model on stock and with us."""
+
+import importlib
+import sys
+
+import torch
+
+import dtensor_dispatch
+from support.dtensors import on_stock
+from support.programs import ROOT
+
+COLD_STEPS = WARM_STEPS = 2
+
+
+def import_benchmark(name):
+    sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples")]
+    return importlib.import_module(name)
+
+
+def assert_trains_as_stock(start):
+    """`start()` gives a training with a `model`. Calling that takes a step and returns the loss."""
+
+    def train():
+        training = start()
+        losses = [float(training()) for _ in range(COLD_STEPS)]
+        dtensor_dispatch.reset_stats()
+        losses += [float(training()) for _ in range(WARM_STEPS)]
+        stats = dtensor_dispatch.stats()
+        shards = {name: getattr(p, "_local_tensor", p).detach() for name, p in training.model.named_parameters()}
+        return losses, shards, stats
+
+    dtensor_dispatch.enable(strict=True)
+    with on_stock():
+        stock_losses, stock_shards, _ = train()
+    losses, shards, stats = train()
+    assert losses == stock_losses and len(set(losses)) == len(losses)
+    torch.testing.assert_close(shards, stock_shards, rtol=0, atol=0)
+    assert stats.hits > 500 and stats.hits >= 0.98 * (stats.hits + stats.misses + sum(stats.fallbacks.values())), stats
