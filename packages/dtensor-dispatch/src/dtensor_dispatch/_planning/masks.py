@@ -12,6 +12,7 @@ import torch
 
 from .. import _torch
 from .._core import Layout, Opaque, Spec
+from .ops.arguments import python_arguments
 from .records import OpCall, OpPlan
 
 # On stock, the results of equal calls have equal placements, and some rules choose a collective by that. So a rank
@@ -54,7 +55,7 @@ def made_by(call: OpCall, plan: OpPlan) -> list[Any]:
 def as_in_earlier_plans(call: OpCall, plan: OpPlan) -> OpPlan:
     kept: dict[Any, Any] = {}  # by torch's placement, which may have several copies
     for mask in made_by(call, plan):
-        key = call.signature.op, *call.operands, mask.original.offset_dim, len(kept)
+        key = *_as_stock_caches(call), mask.original.offset_dim, len(kept)
         if mask.original not in kept:
             kept[mask.original] = _in_use.setdefault(key, mask.original)
     if not kept:
@@ -73,6 +74,15 @@ def as_in_earlier_plans(call: OpCall, plan: OpPlan) -> OpPlan:
 def forget() -> None:
     """As when torch's cache is cleared, later lookups start afresh even if an earlier one was never reduced."""
     _in_use.clear()
+
+
+def _as_stock_caches(call: OpCall) -> tuple[Hashable, ...]:
+    """What tells calls apart in torch's cache: how many arguments they give, and those that the rule calls static."""
+    op = call.signature.op
+    args, kwargs = python_arguments(op, call.arguments)
+    info = _torch.op_schema(op, (), {}).schema_info
+    static = info and (args[info.static_argnum :], [kwargs.get(name) for name in info.static_kwargkey or ()])
+    return op, *call.operands, len(args), repr(static)
 
 
 def _masks_in(layouts: Iterable[Layout | None]) -> list[Any]:
