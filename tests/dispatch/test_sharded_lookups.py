@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtensor_dispatch
 from support.dtensors import assert_as_stock, on_stock, put, replayed
@@ -119,3 +120,40 @@ def test_a_mask_is_used_up_as_on_stock(mesh):
         from_stock.full_tensor()
     with pytest.raises(AssertionError, match="only once"):
         from_stock.full_tensor()
+
+
+def test_lookups_share_a_mask_where_they_do_on_stock(line):
+    """Two that share one cannot be pending with different indices, and two that do not are reduced apart."""
+    table, tokens, places = torch.randn(8, 64), whole(torch.tensor([7, 0]), line), whole(torch.ones(8, 1).long(), line)
+    weight, by_columns = by_rows(table, line), by_rows(table, line, 1)
+
+    def look_up():
+        found = [
+            *(F.embedding(tokens, weight, padding_idx) for padding_idx in (None, 0, 1)),
+            F.embedding(tokens, weight, scale_grad_by_freq=True),
+            *(by_columns.gather(dim, places) for dim in (1, -1)),
+            by_columns.gather(1, places, sparse_grad=True),
+        ]
+        placements = [one.placements for one in found]
+        return [placements.index(one) for one in placements]
+
+    assert_as_stock(look_up)
+
+
+def test_a_mode_sees_the_same_reduction_on_a_miss(line):
+    tokens, weight = whole(torch.tensor([7, 0]), line), by_rows(torch.randn(8, 64), line)
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    def watch():
+        seen.clear()
+        found = F.embedding(tokens, weight)
+        with Watcher():
+            found.full_tensor()
+        return seen
+
+    seen = []
+    assert_as_stock(watch)

@@ -34,10 +34,11 @@ class Script(NamedTuple):
 
 
 class Listener(_torch.TorchDispatchMode):
-    """Push it with `_torch.innermost_mode`."""
+    """Push it with `_torch.innermost_mode`. `is_alone` says that no other mode is active."""
 
-    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, inputs: Sequence[torch.Tensor], is_alone: bool = False) -> None:
         super().__init__()
+        self._is_alone = is_alone
         self._lines: list[Line] = []
         self._numbers: Any = WeakIdKeyDictionary()  # by tensor
         self._wrappers: Any = WeakIdKeyDictionary()  # the number of an async tensor, by the tensor inside it
@@ -79,8 +80,8 @@ class Listener(_torch.TorchDispatchMode):
         return None if self._is_spoilt else Script(tuple(reversed(lines)), numbers)
 
     def _line_for(self, op: Any, args: Any, keywords: dict[str, Any]) -> Line:
-        if op is aten.lift_fresh.default and args[0].dim() == 0 and args[0].is_cpu:
-            # Python has made a tensor of a number, as it does for `x[mask] = 0`.
+        if self._is_alone and op is aten.lift_fresh.default and args[0].dim() == 0 and args[0].is_cpu:
+            # Python has made a tensor of a number, as it does for `x[mask] = 0`. Another mode would see us read it.
             return Line(aten.scalar_tensor.default, (args[0].item(), args[0].dtype, None, args[0].device, None), ())
         rest = _torch.schema_of(op).arguments[len(args) :]
         given = [*args, *(keywords.get(parameter.name, parameter.default_value) for parameter in rest)]

@@ -27,7 +27,7 @@ def listen(
     handler: Callable[..., Any], op: _torch.Op, arguments: list[Any], mesh: _torch.DeviceMesh
 ) -> tuple[tuple[Any, ...], HandlerPlan | None]:
     """Run the handler as torch would. Return its results, and a plan unless one might not hold for another call."""
-    listener = Listener([_local(value) for value in arguments if isinstance(value, torch.Tensor)])
+    listener = Listener([_local(value) for value in arguments if isinstance(value, torch.Tensor)], is_alone=True)
     with _torch.without_torch_function():
         with _torch.innermost_mode(listener):
             answer = handler(op, *python_arguments(op, arguments))
