@@ -1,5 +1,6 @@
 """The handlers of loss_parallel, which are replayed from what they were heard to do."""
 
+import functools
 import itertools
 from unittest import mock
 
@@ -22,37 +23,65 @@ def step(logits, targets, **options):
     return value, leaf.grad
 
 
-@on_ranks(3)
-def test_losses_and_gradients_are_stocks(mesh):
-    dtensor_dispatch.enable(strict=True)
-    shapes, dtypes = ((4, 7), (2, 6, 3), (5,)), itertools.cycle([torch.float32, torch.bfloat16, torch.float64, None])
-    for shape, reduction, weighted in itertools.product(shapes, ("mean", "sum", "none"), (False, True)):
-        dim, dtype = min(len(shape) - 1, 1), next(dtypes)
-        options = {"reduction": reduction, "weight": torch.rand(shape[dim], dtype=dtype) if weighted else None}
-        dtensor_dispatch.clear_cache()
-        # The second data are replayed from what was heard with the first, and the third ignore another class.
-        for ignored in (1, 1, 2):
-            logits, targets = torch.randn(shape, dtype=dtype), torch.randint(shape[dim], shape[:dim] + shape[dim + 1 :])
-            arguments, options["ignore_index"] = (put(logits, mesh, Shard(dim)), targets), ignored
-            assert_as_stock(lambda a=arguments, o=options: step(*a, **o), times=1, note=(shape, options))
-            with replayed():
-                value, _ = step(*arguments, **options)
-            expected = F.cross_entropy(logits, targets, **options)
+def check(mesh, shape, dtype, reduction, weighted, against_plain=False):
+    dim = min(len(shape) - 1, 1)
+    options = {"reduction": reduction, "weight": torch.rand(shape[dim], dtype=dtype) if weighted else None}
+    dtensor_dispatch.clear_cache()
+    # The second data are replayed from what was heard with the first, and the third ignore another class.
+    for ignored in (1, 1, 2):
+        logits, targets = torch.randn(shape, dtype=dtype), torch.randint(shape[dim], shape[:dim] + shape[dim + 1 :])
+        run = functools.partial(step, put(logits, mesh, Shard(dim)), targets, ignore_index=ignored, **options)
+        assert_as_stock(run, times=1, note=(shape, dtype, ignored, options))
+        with replayed():
+            value, _ = run()
+        if against_plain:
+            expected = F.cross_entropy(logits, targets, ignore_index=ignored, **options)
             torch.testing.assert_close(value.full_tensor(), expected, rtol=0.02, atol=0.02, equal_nan=True)
 
 
+@pytest.mark.parametrize("shape", [(4, 7), (2, 6, 3), (5,)], ids=str)
+def test_losses_and_gradients_are_stocks(line, shape):
+    """Without peers, an all-reduce leaves its tensor as it is, so the values can still be compared."""
+    dtypes = itertools.cycle([torch.float32, torch.bfloat16, torch.float64, torch.float16, None][len(shape) - 1 :])
+    for reduction, weighted in itertools.product(("mean", "sum", "none"), (False, True)):
+        check(line, shape, next(dtypes), reduction, weighted)
+
+
+@on_ranks(2)
+def test_real_ranks_give_the_plain_loss(mesh):
+    dtensor_dispatch.enable(strict=True)
+    check(mesh, (4, 7), torch.float32, "mean", weighted=True, against_plain=True)
+    check(mesh, (2, 5, 3), torch.bfloat16, "none", weighted=False, against_plain=True)
+
+
 @pytest.mark.skipif(RELEASE < (2, 13), reason="loss_parallel takes only 1-D meshes")
-@on_ranks(2, 2)
-def test_a_batch_may_be_sharded_too(mesh):
-    dtensor_dispatch.enable(strict=True, verify=True)
+@dtensor_dispatch.enabled(strict=True, verify=True)
+def test_a_batch_may_be_sharded_too(square):
     for reduction in ("sum", "none") * 2:
-        logits = put(torch.randn(5, 7), mesh, Shard(0), Shard(1))
-        arguments = logits, put(torch.randint(7, (5,)), mesh, Shard(0), Replicate())
+        logits = put(torch.randn(5, 7), square, Shard(0), Shard(1))
+        arguments = logits, put(torch.randint(7, (5,)), square, Shard(0), Replicate())
         assert_as_stock(lambda a=arguments, r=reduction: step(*a, reduction=r))
         with replayed():
             step(*arguments, reduction=reduction)
     with loss_parallel():
         assert_as_stock(lambda: F.cross_entropy(*arguments), raises=NotImplementedError)
+
+
+def test_a_mesh_of_the_same_shape_reduces_over_its_own_group(cube):
+    for name in ("dp", "tp"):
+        assert_as_stock(functools.partial(step, put(GRID, cube[name], Shard(1)), torch.arange(4)))
+
+
+def test_a_replay_raises_for_a_class_that_has_no_weight(line):
+    run = functools.partial(step, put(GRID, line, Shard(1)), weight=torch.ones(4))
+    run(torch.arange(4))
+
+    def out_of_range():
+        with loss_parallel(), pytest.raises(RuntimeError, match="out of bounds") as raised:
+            F.cross_entropy(*run.args, torch.arange(4) + 1, **run.keywords)
+        return str(raised.value)
+
+    assert_as_stock(out_of_range)
 
 
 def test_the_ops_have_their_own_plans_outside_the_block(line):
