@@ -10,6 +10,7 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import dtensor_dispatch
+from dtensor_dispatch._runtime import corrections
 from dtensor_dispatch._runtime.switch import state
 
 RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
@@ -35,14 +36,17 @@ def layouts(mesh, ndim, partial=True, strided=False):
 @contextlib.contextmanager
 def on_stock():
     """Run on torch's own path, with its caches empty, and keep our plans."""
-    was_on = state.on
+    was_on, corrected = state.on, state.corrects
     if was_on:
         state.installed.loop.switch(False, False)
         state.installed.patches.undo()
+    corrections.undo()
     _clear_sharding_prop_cache()
     try:
         yield
     finally:
+        if corrected:
+            corrections.apply()
         if was_on:
             state.installed.patches.apply()
             state.installed.loop.switch(True, state.verify)

@@ -3,7 +3,7 @@
 Call `enable()` once in each process. Importing the package changes nothing in torch.
 """
 
-from ._errors import PlanMismatch
+from ._errors import PlanMismatch, WrongResultWarning
 from ._runtime.report import report
 from ._runtime.stats import Stats, reset_stats, stats
 from ._runtime.switch import clear_cache, disable, enable, enabled, is_enabled, set_cache_limit
@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 __all__ = [
     "PlanMismatch",
     "Stats",
+    "WrongResultWarning",
     "clear_cache",
     "disable",
     "enable",

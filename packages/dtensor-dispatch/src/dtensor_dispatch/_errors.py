@@ -9,6 +9,10 @@ class PlanMismatch(RuntimeError):
     """Under `enable(verify=True)`: a plan that was about to be replayed is not what torch decides."""
 
 
+class WrongResultWarning(UserWarning):
+    """torch's DTensor is about to give another result than plain tensors would, and we cannot put it right."""
+
+
 class Unavailable(RuntimeError):
     """Why the loop cannot run, and what to do about it."""
 

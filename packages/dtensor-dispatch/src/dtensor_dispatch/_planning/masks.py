@@ -68,7 +68,8 @@ def as_in_earlier_plans(call: OpCall, plan: OpPlan) -> OpPlan:
         return Layout(layout.mesh, placements, layout.shard_order, layout.strides_encode_order)
 
     outputs = [spec and Spec(replaced(spec.layout), spec.shape, spec.stride, spec.dtype) for spec in plan.outputs]
-    return plan._replace(outputs=tuple(outputs), targets=tuple(layout and replaced(layout) for layout in plan.targets))
+    targets = tuple(layout and replaced(layout) for layout in plan.targets)
+    return plan._replace(outputs=tuple(outputs), targets=targets, masks=tuple(kept.values()))
 
 
 def forget() -> None:

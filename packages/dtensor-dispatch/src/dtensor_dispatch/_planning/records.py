@@ -69,6 +69,7 @@ class OpPlan(NamedTuple):
     rewrites: tuple[tuple[int, Any], ...] = ()  # arguments, by position, that the local op gets instead
     local_op: _torch.Op | None = None  # if it is not the op itself
     decomposes: bool = False
+    masks: tuple[Any, ...] = ()  # torch's placements, for the masks that the op leaves
     fallback_reason: str | None = None
     cacheable: bool = True
 

@@ -39,6 +39,12 @@ def planning(exhaustive: bool = False) -> Iterator[Scope]:
         _current.scope = outer
 
 
+def depend_on_sizes() -> None:
+    """The decision that is being made holds for no other sizes."""
+    if _current.scope:
+        _current.scope.size_dependent = True
+
+
 def patches() -> Iterator[_torch.Patch]:
     """Removable once torch bounds these caches, and says whether a strategy won on cost."""
     for owner, name, uncached in _torch.caches_behind_planning():

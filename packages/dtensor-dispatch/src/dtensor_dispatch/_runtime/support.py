@@ -22,7 +22,11 @@ def turned_off() -> bool:
     return _says_no("DTENSOR_DISPATCH")
 
 
-def check_platform() -> None:
+def corrections_turned_off() -> bool:
+    return _says_no("DTENSOR_DISPATCH_CORRECTIONS")
+
+
+def check_torch() -> None:
     import torch
 
     release = ".".join(torch.__version__.split(".")[:2])
@@ -31,6 +35,10 @@ def check_platform() -> None:
         raise Unavailable(f"torch {torch.__version__} is untested", remedy)
     if not torch.distributed.is_available():
         raise Unavailable("this torch was built without torch.distributed", "Install a build that has it.")
+
+
+def check_platform() -> None:
+    check_torch()
     if sys.platform == "win32":
         raise Unavailable("Windows is not supported", "Use Linux.")
     if sysconfig.get_config_var("Py_GIL_DISABLED"):

@@ -36,6 +36,8 @@ class _State:
         self.on = False
         self.wanted = False  # by enable(), rather than by an open block
         self.verify = False
+        self.wants_corrections = True
+        self.corrects = False  # also when the loop cannot run
         self.open_blocks = 0
         self.cache_limit = _DEFAULT_CACHE_LIMIT
         self.warned: set[str] = set()
@@ -46,16 +48,20 @@ state = _State()
 os.register_at_fork(after_in_child=lambda: setattr(state, "lock", threading.RLock()))
 
 
-def enable(strict: bool = False, *, verify: bool = False) -> bool:
+def enable(strict: bool = False, *, verify: bool = False, corrections: bool | None = None) -> bool:
     """Run this process's DTensor ops on the compiled loop, building it if need be.
 
-    Returns whether it is on. If it cannot be, this warns once and torch runs as
-    before, or with `strict`, this raises `RuntimeError`. With `verify`, and until the loop
+    Returns whether it is on. If it cannot be, this warns once and ops stay on torch's own
+    path, or with `strict`, this raises `RuntimeError`. With `verify`, and until the loop
     is next off, each plan is checked against torch before it is replayed.
+
+    Results that torch gets wrong are corrected, with or without the loop. `corrections=False`
+    turns that off until `corrections=True` or `disable()`. Every rank must choose alike.
     """
     with state.lock:
-        state.wanted = _try_to_start(strict, verify, stacklevel=3)
-        return state.wanted
+        is_on = _try_to_start(strict, verify, corrections, stacklevel=3)
+        state.wanted = is_on or state.corrects
+        return is_on
 
 
 def disable() -> None:
@@ -70,10 +76,11 @@ def is_enabled() -> bool:
 
 
 @contextlib.contextmanager
-def enabled(strict: bool = False, *, verify: bool = False) -> Iterator[None]:
-    """Be on, for the whole process, until the last such block ends."""
+def enabled(strict: bool = False, *, verify: bool = False, corrections: bool | None = None) -> Iterator[None]:
+    """Be on, for the whole process, until the last such block ends. `corrections` holds until this one does."""
     with state.lock:
-        _try_to_start(strict, verify, stacklevel=4)
+        before = state.wants_corrections
+        _try_to_start(strict, verify, corrections, stacklevel=4)
         state.open_blocks += 1
     try:
         yield
@@ -82,10 +89,16 @@ def enabled(strict: bool = False, *, verify: bool = False) -> Iterator[None]:
             state.open_blocks -= 1
             if not state.open_blocks and not state.wanted:
                 _stop()
+            elif corrections is not None and (state.on or state.corrects):
+                _choose_corrections(before)
 
 
 def clear_cache() -> None:
     """Forget every plan."""
+    if state.corrects:
+        from .._corrections import hooks
+
+        hooks.forget_decisions()
     if state.installed is not None:
         state.installed.loop.clear()
         state.installed.planner.clear()
@@ -104,18 +117,28 @@ def set_cache_limit(limit: int) -> None:
             state.installed.planner.set_limit(state.cache_limit)
 
 
-def _try_to_start(strict: bool, verify: bool, stacklevel: int) -> bool:
+def _try_to_start(strict: bool, verify: bool, corrections: bool | None, stacklevel: int) -> bool:
+    if corrections not in (None, True, False):
+        raise TypeError(f"corrections must be True, False or None, got {corrections!r}")
     if support.turned_off():
         return state.on
+    can_correct = False
     try:
+        if state.installed is None:
+            _check_torch()
+        can_correct = True
         installed = state.installed or _install()
     except Unavailable as error:
         if strict:
             raise
+        if can_correct and _claim_process():  # or this rank would run other collectives than its peers
+            _choose_corrections(corrections)
         if error.cause not in state.warned:
             state.warned.add(error.cause)
-            warnings.warn(f"{error} Running on stock torch.", RuntimeWarning, stacklevel=stacklevel)
+            message = f"{error} Running on stock torch{', with corrections' if state.corrects else ''}."
+            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
         return False
+    _choose_corrections(corrections)
     if not state.on:
         installed.patches.apply()
     state.verify |= bool(verify)
@@ -125,7 +148,25 @@ def _try_to_start(strict: bool, verify: bool, stacklevel: int) -> bool:
     return True
 
 
+def _choose_corrections(wanted: bool | None) -> None:
+    if wanted is not None:
+        state.wants_corrections = bool(wanted)
+    _set_corrections(state.wants_corrections and not support.corrections_turned_off())
+
+
+def _set_corrections(on: bool) -> None:
+    if on != state.corrects:
+        from . import corrections
+
+        corrections.apply() if on else corrections.undo()
+        state.corrects = on
+        if state.installed is not None:
+            state.installed.loop.set_corrections(on)
+        clear_cache()
+
+
 def _stop() -> None:
+    state.wants_corrections = True
     if state.installed is not None:
         try:
             state.installed.loop.switch(False, False)
@@ -133,30 +174,45 @@ def _stop() -> None:
             state.on = state.verify = False
         state.installed.patches.undo()
         clear_cache()
+    _set_corrections(False)
 
 
-def _install() -> Installed:
-    support.check_platform()
+def _check_torch() -> None:
+    support.check_torch()
     try:
-        from .. import _core, _torch
-        from .._planning.planner import Planner
-        from . import bypassed, layers
-        from .patches import Patches
+        from .. import _torch
+        from . import corrections, patches  # noqa: F401
     except (ImportError, AttributeError) as error:
         raise Unavailable(f"this torch lacks something that we use ({error})", support.USE_TESTED) from error
-    # Kernels cannot be taken out of torch's dispatch table, so the first copy keeps it for good.
     owner = vars(_torch.dispatcher).get(_OWNER, PACKAGE)
     if owner != PACKAGE:
         raise Unavailable(f"another copy, {owner}, already serves this process", "This one stands aside; use that one.")
+
+
+def _claim_process() -> bool:
+    """Kernels cannot be taken out of torch's dispatch table, so the first copy keeps it for good."""
+    from .. import _torch
+
+    return bool(vars(_torch.dispatcher).setdefault(_OWNER, PACKAGE) == PACKAGE)
+
+
+def _install() -> Installed:
+    from .. import _core, _torch
+    from .._planning.planner import Planner
+    from . import bypassed, layers
+    from .patches import Patches
+
+    support.check_platform()
     native = loading.load()
     if misread := native.misread_memory(_torch):
         cause = f"{misread} is not laid out in memory as the native module expects"
         raise Unavailable(cause, "Undo whatever changed it, or use an official build of torch.")
-    if vars(_torch.dispatcher).setdefault(_OWNER, PACKAGE) != PACKAGE:
-        return _install()  # another copy came first while this one was building
+    if not _claim_process():
+        _check_torch()  # which raises: another copy came first while this one was building
     planner = Planner(on_plan=_remember_rank)
     loop: Loop = native.Loop(_torch, _core, planner, layers, bypassed.BYPASSED, bypassed.is_patch)
     state.installed = Installed(loop, planner, Patches(loop, clear_cache))
+    loop.set_corrections(state.corrects)
     set_cache_limit(state.cache_limit)
     return state.installed
 

@@ -372,6 +372,10 @@ def localise_indices(placement: Any, indices: torch.Tensor, start: int, length: 
     return own
 
 
+def any_mask_in_use(placements: Any) -> bool:
+    return any(placement.mask_buffer.refcount for placement in placements)
+
+
 def use_up_mask(placement: Any, rows: torch.Tensor) -> None:
     if placement.mask_buffer.data is None:
         raise AssertionError("the result of a lookup in a sharded table can be reduced only once")  # stock's class

@@ -58,6 +58,7 @@ class Loop:
         """Does nothing while the op is still defined."""
 
     def switch(self, on: bool, verify: bool) -> None: ...
+    def set_corrections(self, on: bool) -> None: ...
     def shortcut(self, read: Any, is_patch: Callable[[str, Any], bool]) -> Shortcut:
         """For a `Read` of `_runtime/reads.py`. It starts off."""
 

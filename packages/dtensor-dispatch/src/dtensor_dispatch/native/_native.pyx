@@ -47,6 +47,7 @@ include "collectives/scripts.pxi"
 
 include "ops/signatures.pxi"
 include "ops/calls.pxi"
+include "ops/corrections.pxi"
 include "ops/keys.pxi"
 include "ops/arguments.pxi"
 include "ops/shape_classes.pxi"
@@ -137,6 +138,10 @@ cdef class Loop:
         shim.switched_on = on
         shim.shorten_attribute_lookups(on)
         shim.shorten_freeing(on)
+
+    def set_corrections(self, bint on):
+        global correcting
+        correcting = on
 
     def shortcut(self, read, is_patch):
         return new_shortcut(answer_for(read.name), read, is_patch)

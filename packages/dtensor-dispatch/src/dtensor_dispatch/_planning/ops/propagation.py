@@ -88,6 +88,8 @@ def _with_fake_tensors(infer: Callable[[], Any]) -> Any:
 
 
 def _read(call: OpCall, schema: _torch.OpSchema, sharding: Any) -> OpPlan:
+    if (remedy := getattr(sharding, "remedy", None)) and not remedy.can_be_replayed:
+        raise Unsupported(f"a correction runs it: {remedy.kind.value}")
     outputs = _outputs(call, sharding.output_spec)
     if not sharding.needs_redistribute:
         return OpPlan(outputs)

@@ -7,6 +7,7 @@ cdef class OpPlan(CacheEntry):
     cdef list specs  # of the operands, held so that the addresses in the key are not reused
     cdef str fallback_reason
     cdef bint decomposes
+    cdef tuple masks
     cdef list outputs  # for each result an Output or None
     cdef list redistributions  # for each operand a Redistribution or None; empty if there are none
     cdef tuple rewrite_values
@@ -17,7 +18,7 @@ cdef class OpPlan(CacheEntry):
     cdef int read(self, record, list outputs, tuple rewrites, const Op& op) except -1:
         self.record, self.fallback_reason, self.decomposes = record, record.fallback_reason, record.decomposes
         self.outputs, self.rewrite_values, self.redistributions = outputs, rewrites, []
-        alike = {}
+        self.masks, alike = record.masks, {}
         for source, target in zip(self.specs, record.targets):
             if target is not None and (source, target) not in alike:
                 alike[source, target] = Redistribution(new_record(RedistributionRecord, (source, target)))

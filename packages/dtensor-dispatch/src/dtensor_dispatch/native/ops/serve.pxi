@@ -21,7 +21,7 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
         return serve_handled(signature, op, stack)
     call.count = signature.parameters.size()
     call.arguments = stack.data() + stack.size() - call.count
-    reason = signature.fallback_reason or find_operands(&call)
+    reason = signature.fallback_reason or find_operands(&call) or reason_against_writes(signature, &call)
     if reason is not None:
         return signature.counters.fall_back(reason)
     if signature.elementwise_lists:
@@ -66,7 +66,7 @@ cdef inline str reason_against(OpPlan plan):
         return EXPLICIT_ONLY
     if plan.redistributions and bypassed_by_redistributing.any_patched():
         return PATCHED
-    return plan.fallback_reason
+    return reason_against_masks(plan.masks) if plan.masks else plan.fallback_reason
 
 
 cdef inline object mesh_of_covered(Call* call):

@@ -17,7 +17,7 @@ cdef class Signature:
     cdef uint64_t dispatcher_version, handlers_version  # at that time; the second only if the op had no handler
     cdef int64_t serial, epoch
     cdef vector[Parameter] parameters
-    cdef vector[int] returned, unversioned
+    cdef vector[int] written, returned, unversioned
     cdef bint elementwise_lists, is_view, shares_version, shares_storage, reshapes_in_place, has_shape_classes
     cdef bint is_random
     cdef int idle_scripts  # see handlers.pxi
@@ -31,7 +31,7 @@ cdef class Signature:
         self.dispatch_rules, self.python_kernels = record.dispatch_rules, record.python_kernels
         for given in record.parameters:
             self.parameters.push_back(Parameter(given.type_only, given.is_exponent, given.is_dtype))
-        self.returned, self.unversioned = record.returned, record.unversioned
+        self.written, self.returned, self.unversioned = record.written, record.returned, record.unversioned
         self.elementwise_lists, self.reshapes_in_place = record.elementwise_lists, record.reshapes_in_place
         self.shares_version, self.shares_storage = record.shares_version, record.shares_storage
         self.is_view, self.has_shape_classes = record.is_view, record.has_shape_classes

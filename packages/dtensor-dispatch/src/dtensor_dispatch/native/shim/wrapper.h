@@ -67,6 +67,14 @@ inline void shorten_attribute_lookups(bool on) {
   dtensor_type->tp_getattr = async_type->tp_getattr = on ? get_attribute : nullptr;
 }
 
+inline const at::Tensor& base_of(const at::Tensor& view) {
+  return static_cast<const at::Tensor&>(view._base());
+}
+
+inline bool shares_memory(const at::Tensor& left, const at::Tensor& right) {
+  return left.has_storage() && right.has_storage() && left.storage().is_alias_of(right.storage());
+}
+
 inline bool has_tangent(const at::Tensor& tensor) {
   const torch::autograd::AutogradMeta* meta = torch::autograd::impl::get_autograd_meta(tensor);
   return meta && (meta->fw_grad_ || tensor.is_view()) && tensor._fw_grad(0).defined();

@@ -1,0 +1,80 @@
+"""Convolutions. torch's handlers run the local op on whatever they are given.
+
+That is right if only the batch is sharded. We also keep filters that are sharded by output channel, and replicate the rest.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _torch
+from .._torch import REPLICATE, DTensor, DTensorSpec, Partial, Shard, decisions
+from . import kinds
+from .decisions import by_name, piece_sizes
+
+aten: Any = torch.ops.aten
+
+_FIRST, _SECOND = Shard(0), Shard(1)
+# The placements along one mesh dimension. A gradient is partial where its tensor is replicated and the output is not.
+_WHOLE = {"input": REPLICATE, "weight": REPLICATE, "bias": REPLICATE, "output": REPLICATE}
+_BY_BATCH = _WHOLE | {"input": _FIRST, "output": _FIRST}
+_BY_FILTER = _WHOLE | {"weight": _FIRST, "bias": _FIRST, "output": _SECOND}
+
+
+def _forward(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
+    call = by_name(op, args, kwargs)
+    ways = _ways(call)
+    if ways is None:
+        return stock(op, args, kwargs)
+    kinds.note(kinds.Kind.CONVOLUTION, op)
+    mesh, whole = call["input"].device_mesh, decisions.infer_results(op, args, kwargs)
+    operands = {name: _local(call[name], ways, name) for name in ("input", "weight", "bias")}
+    return decisions.wrap(op(**call | operands), DTensorSpec(mesh, tuple(way["output"] for way in ways), whole))
+
+
+def _backward(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
+    call = by_name(op, args, kwargs)
+    ways = _ways(call)
+    if ways is None or not isinstance(call["grad_output"], DTensor):
+        return stock(op, args, kwargs)
+    kinds.note(kinds.Kind.CONVOLUTION, op)
+    mesh, wholes = call["input"].device_mesh, decisions.infer_results(op, args, kwargs)
+    operands = {name: _local(call[name], ways, name) for name in ("input", "weight")}
+    operands["grad_output"] = _local(call["grad_output"], ways, "output")
+    gradients = op(**call | operands | {"bias_sizes": call["bias_sizes"] and [operands["grad_output"].size(1)]})
+
+    def wrapped(name: str, local: torch.Tensor, whole: _torch.TensorMeta) -> DTensor:
+        placements = [Partial() if way[name] == REPLICATE != way["output"] else way[name] for way in ways]
+        return decisions.wrap(local, DTensorSpec(mesh, tuple(placements), whole))
+
+    results = zip(("input", "weight", "bias"), gradients, wholes, call["output_mask"], strict=True)
+    return tuple(wrapped(*result) if is_wanted else None for *result, is_wanted in results)
+
+
+def _ways(call: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """One for each mesh dimension, or None if torch's handler is right for the call, or will reject it."""
+    tensors = {name: call[name] for name in ("input", "weight", "bias") if call.get(name) is not None}
+    if not all(isinstance(tensor, DTensor) for tensor in tensors.values()):
+        return None
+    data, filters = (_torch.spec_of(tensors[name]) for name in ("input", "weight"))
+    if any(tensor.device_mesh != data.mesh for tensor in tensors.values()) or data.mesh.get_coordinate() is None:
+        return None
+    splits_filters = call["groups"] == 1 and not call["transposed"] and 0 not in piece_sizes(filters, 0)
+    ways = [
+        _BY_BATCH if of_data == _FIRST else _BY_FILTER if of_filters == _FIRST and splits_filters else _WHOLE
+        for of_data, of_filters in zip(data.placements, filters.placements, strict=True)
+    ]
+    is_as_expected = all(
+        way is not _BY_FILTER and tensor.placements[dim] == way[name]
+        for dim, way in enumerate(ways)
+        for name, tensor in tensors.items()
+    )
+    return None if is_as_expected else ways
+
+
+def _local(tensor: DTensor | None, ways: list[dict[str, Any]], name: str) -> Any:
+    return None if tensor is None else _torch.local_of(decisions.moved(tensor, [way[name] for way in ways]))
+
+
+HANDLERS = {aten.convolution.default: _forward, aten.convolution_backward.default: _backward}

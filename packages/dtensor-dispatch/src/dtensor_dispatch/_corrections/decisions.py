@@ -1,0 +1,115 @@
+"""What torch has decided for one call, and the two ways to overrule it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+from .. import _torch
+from .._torch import DTensorSpec, decisions
+from .kinds import Kind
+
+Handler = Callable[[_torch.Op, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Replicated(NamedTuple):
+    """Have torch decide again, with every operand replicated along these mesh dimensions."""
+
+    kind: Kind
+    mesh_dims: Collection[int]
+
+
+class Handled(NamedTuple):
+    """Run each such call in Python."""
+
+    kind: Kind
+    handler: Handler
+    can_be_replayed: bool = False  # the loop knows when torch's decision holds
+
+
+Remedy = Replicated | Handled | None
+
+
+@dataclasses.dataclass
+class HandledSharding(decisions.OutputSharding):
+    """torch's decision, for those who only ask, with the remedy that runs in its place."""
+
+    remedy: Any = None
+
+
+class Decision:
+    def __init__(self, schema: _torch.OpSchema, sharding: decisions.OutputSharding) -> None:
+        self.schema, self.sharding, self.op = schema, sharding, schema.op
+        self.name: str = self.op.name().removeprefix("aten::").partition(".")[0]
+
+    @functools.cached_property
+    def given(self) -> list[DTensorSpec]:
+        return decisions.specs_in(self.schema.args_schema)
+
+    @functools.cached_property
+    def used(self) -> list[DTensorSpec]:
+        """The operands, as the local op gets them."""
+        wanted = self.sharding.redistribute_schema
+        return decisions.specs_in(wanted.args_schema) if self.sharding.needs_redistribute and wanted else self.given
+
+    @functools.cached_property
+    def results(self) -> list[DTensorSpec]:
+        return decisions.specs_in(self.sharding.output_spec)
+
+    @property
+    def mesh(self) -> _torch.DeviceMesh:
+        return self.given[0].mesh
+
+    def mesh_dims(self) -> Iterator[int]:
+        """Those with several ranks. Nothing can go wrong along another."""
+        return (dim for dim, size in enumerate(self.mesh.shape) if size > 1)
+
+    def argument(self, name: str) -> Any:
+        """None if the op has no such argument."""
+        return argument_of(self.op, self.schema.args_schema, self.schema.kwargs_schema, name)
+
+
+def argument_of(op: _torch.Op, args: Any, kwargs: Any, name: str) -> Any:
+    for position, parameter in enumerate(_torch.schema_of(op).arguments):
+        if parameter.name == name:
+            return args[position] if position < len(args) else kwargs.get(name, parameter.default_value)
+    return None
+
+
+def by_name(op: _torch.Op, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip((parameter.name for parameter in _torch.schema_of(op).arguments), args, strict=False)) | kwargs
+
+
+def sharded_dim(placement: Any) -> int | None:
+    return placement.dim if isinstance(placement, _torch.Shard | _torch.StridedShard) else None
+
+
+def piece_sizes(spec: DTensorSpec, dim: int) -> set[int]:
+    """The lengths that the ranks' shards have along one dimension. Every rank works out the same."""
+    sizes = {int(spec.shape[dim])}
+    for placement, count in zip(spec.placements, spec.mesh.shape, strict=True):
+        if sharded_dim(placement) == dim:
+            factor = getattr(placement, "split_factor", 1)
+            sizes = {
+                sum(chunk_length(part, count, rank) for part in chunk_lengths(size, factor))
+                for size in sizes
+                for rank in range(count)
+            }
+    return sizes
+
+
+def is_uneven(spec: DTensorSpec, dim: int) -> bool:
+    count = 1
+    for placement, size in zip(spec.placements, spec.mesh.shape, strict=True):
+        if sharded_dim(placement) == dim:
+            count *= size * getattr(placement, "split_factor", 1)
+    return bool(spec.shape[dim] % count != 0) and len(piece_sizes(spec, dim)) > 1
+
+
+def chunk_length(size: int, count: int, index: int) -> int:
+    longest = -(-size // count)
+    return max(0, min(longest, size - index * longest))
+
+
+def chunk_lengths(size: int, count: int) -> list[int]:
+    return [chunk_length(size, count, index) for index in range(count)]

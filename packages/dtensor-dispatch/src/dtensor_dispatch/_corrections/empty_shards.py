@@ -1,0 +1,3 @@
+HANDLERS = {}
+def review(d): return None
+def depends_on_sizes(d): return False

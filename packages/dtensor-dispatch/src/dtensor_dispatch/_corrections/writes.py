@@ -1,0 +1,54 @@
+"""Ops that write to an operand which torch first redistributes, so that the write lands in a copy."""
+
+import functools
+from typing import Any
+
+import torch
+
+from .. import _torch
+from .._torch import DTensor, decisions
+from . import kinds
+from .decisions import Decision, Handled, Remedy
+from .shares import can_share_out, own_share, replicated, warn_of_lost_write, written_parameters
+from .views import write_back_one
+
+
+def review(decision: Decision) -> Remedy:
+    written = dict(written_parameters(decision.op))
+    if not written or decision.used is decision.given or torch.Tag.inplace_view in decision.op.tags:
+        return None
+    positions = [i for i, value in enumerate(decision.schema.args_schema) for _ in decisions.specs_in(value)]
+    if len(positions) != len(decision.used):
+        return None
+    targets = [
+        used.placements if position in written and used.placements != given.placements else None
+        for position, given, used in zip(positions, decision.given, decision.used, strict=True)
+    ]
+    return Handled(kinds.Kind.LOST_WRITE, functools.partial(_through_copies, targets)) if any(targets) else None
+
+
+def _through_copies(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
+    each, originals = iter(targets), []
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        if (placements := next(each)) is None or not isinstance(tensor, DTensor):
+            return tensor
+        originals.append((tensor, decisions.moved(tensor, placements)))
+        return originals[-1][1]
+
+    result = op(*decisions.tree_map_only(torch.Tensor, copy, args), **kwargs)
+    for original, copied in originals:
+        store(op, original, copied)
+    return decisions.tree_map_only(DTensor, lambda one: next((a for a, b in originals if b is one), one), result)
+
+
+def store(op: _torch.Op, original: DTensor, value: DTensor) -> None:
+    """Give `original` this value, in the layout and the memory that it has, which its views share."""
+    pairs = list(zip(value.placements, original.placements, strict=True))
+    shared_out = [dim for dim, (has, needs) in enumerate(pairs) if needs.is_partial() and has != needs]
+    if not all(can_share_out(original.placements[dim]) for dim in shared_out):
+        return warn_of_lost_write(op)
+    local = _torch.local_of(decisions.moved(value, replicated(_torch.spec_of(original), shared_out).placements))
+    _torch.local_of(original).copy_(own_share(local, _torch.spec_of(original), shared_out))
+    kinds.note(kinds.Kind.LOST_WRITE, op)
+    write_back_one(op, original)
