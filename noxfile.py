@@ -191,7 +191,9 @@ def sanitize(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Write docs/benchmarks. With `-- --device cuda`, use the active environment's torch and transformers."""
     if not ON_CUDA:
-        install(session, "matplotlib", "spmd-types")
+        install(session, "matplotlib", "-r", "requirements/torchtitan.txt")
+        # Apart, since torchtitan's data sets, which are not used here, pin a hub client that transformers rejects.
+        session.install("-r", "requirements/tests.txt")
     session.run("python", "benchmarks/run.py", *session.posargs, env=from_checkout() if ON_CUDA else None)
 
 

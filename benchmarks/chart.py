@@ -7,18 +7,16 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 SHOWN = {
-    ("ops", "add"): "add",
-    ("boundary", "all-reduce"): "all-reduce",
-    ("optimizers", "AdamW, loop"): "AdamW step",
-    ("compiled calls", "two DTensors"): "compiled call on DTensors",
-    ("steps", "tensor parallel, width 64"): "training step, width 64",
-    ("steps", "tensor parallel, width 1024"): "training step, width 1024",
+    ("transformers", "tensor parallel"): "transformers Llama, tensor parallel",
+    ("transformers", "FSDP2"): "transformers Llama, FSDP2",
+    ("torchtitan", "FSDP2 with tensor parallel"): "torchtitan, FSDP2 with tensor parallel",
+    ("torchtitan", "the same, selective checkpointing"): "the same, selective checkpointing",
 }
 
 
 def draw(rows: list[dict[str, Any]], path: Path) -> None:
     times = {(row["suite"], row["case"]): row["microseconds"] for row in rows}
-    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
+    figure = Figure(figsize=(7.5, 2.6), layout="constrained")
     axes = figure.subplots()
     for shift, variant, label, colour in (
         (-0.2, "stock", "stock torch", "#9aa5b1"),
@@ -29,9 +27,9 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
         axes.bar_label(bars, fmt="%.1f", padding=3)
     axes.set_yticks(range(len(SHOWN)), list(SHOWN.values()))
     axes.invert_yaxis()
-    axes.set_xlabel("host time, as a multiple of the same work on plain tensors (lower is better)")
+    axes.set_xlabel("a training step, as a multiple of the unsharded model's (lower is better)")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    figure.legend(frameon=False, loc="outside upper right", ncols=2)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
         figure.savefig(path, metadata={"Date": None})
     path.write_text(" ".join(path.read_text().split()) + "\n")
