@@ -11,7 +11,17 @@ from torch.distributed.tensor._op_schema import OpStrategy
 from torch.distributed.tensor._ops import utils as rule_tools
 
 from .._errors import PACKAGE
-from . import STRATEGY_CHOOSER, DeviceMesh, DTensorSpec, OpSchema, TensorMeta, op_schema, propagator, redistribution
+from . import (
+    STRATEGY_CHOOSER,
+    DeviceMesh,
+    DTensorSpec,
+    OpSchema,
+    TensorMeta,
+    always_searches_paths,
+    op_schema,
+    propagator,
+    redistribution,
+)
 
 __all__ = ["OpStrategy"]
 
@@ -86,14 +96,9 @@ def cost(source: DTensorSpec, placements: Sequence[Any]) -> float:
     return float(rule_tools.redistribute_cost(source, target))
 
 
-def always_searches() -> bool:
-    """Whether the user has told torch to search for the path of every redistribution."""
-    return bool(redistribution._FORCE_MIN_COST_REDISTRIBUTION_PLAN)
-
-
 def goes_straight(source: DTensorSpec) -> bool:
     """Whether torch takes this spec to plain placements by a fixed rule, and not by searching for a path."""
-    return not always_searches() and bool(DTensorSpec.is_default_device_order(source.shard_order))
+    return not always_searches_paths() and bool(DTensorSpec.is_default_device_order(source.shard_order))
 
 
 def has_known_fields(finder: Any) -> bool:
