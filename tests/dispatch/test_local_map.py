@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed._functional_collectives as funcol
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import local_map
 
@@ -120,6 +121,18 @@ def test_the_profiler_sees_each_argument_unwrapped_once(line):
     with torch.autograd.profiler.profile() as profile:
         mapped(x)
     assert [event.name for event in profile.function_events].count("_ToTorchTensor") == 1
+
+
+def test_an_unusual_result_does_not_unwrap_an_argument_again(line):
+    def waits():
+        x = DTensor.from_local(funcol.all_reduce(GRID, "sum", line), line, S)
+        with mock.patch.object(funcol, "wait_tensor", wraps=funcol.wait_tensor) as wait:
+            local_map(lambda x: [x + 1], S)(x)
+        return wait.call_count
+
+    with on_stock():
+        assert waits() == 1
+    assert waits() == 1 and hits()["local_map"] == 1
 
 
 def test_it_compiles(line):

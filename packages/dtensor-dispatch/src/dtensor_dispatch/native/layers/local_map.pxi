@@ -21,8 +21,6 @@ cdef object answer_local_map(Shortcut shortcut, no_subject, no_argument, ReadCal
     first = reason = None
     if observed():
         reason = reason_observed()
-    elif fusing.is_profiling():  # it would see the extra `to_local` of `wrap_mapped`
-        reason = PROFILED
     elif bypassed_by_layers.any_patched():
         reason = PATCHED
     elif bound > 6 and <object>call.arguments[6] is not False:
@@ -37,7 +35,7 @@ cdef object answer_local_map(Shortcut shortcut, no_subject, no_argument, ReadCal
         mesh = torch_names.spec_of(first).mesh
     unwrap_mapped(args, placements, grad_placements)
     result = function(*args, **kwargs) if kwargs else function(*args)
-    return wrap_mapped(result, <object>call.arguments[1], mesh, first, bound, call)
+    return wrap_mapped(result, <object>call.arguments[1], mesh, bound, call)
 
 
 cdef inline bint is_sequence(value) noexcept:
@@ -88,7 +86,7 @@ cdef int unwrap_mapped(list args, placements, grad_placements) except -1:
     return 0
 
 
-cdef object wrap_mapped(result, out_placements, mesh, dtensor, Py_ssize_t bound, ReadCall& call):
+cdef object wrap_mapped(result, out_placements, mesh, Py_ssize_t bound, ReadCall& call):
     cdef Py_ssize_t i
     each = out_placements if isinstance(out_placements, tuple) else (out_placements,)
     if not bypassed_by_layers.any_patched():
@@ -97,7 +95,7 @@ cdef object wrap_mapped(result, out_placements, mesh, dtensor, Py_ssize_t bound,
         if type(result) is tuple and len(result) == len(each) and all([is_ordinary(<PyObject*>one) for one in result]):
             return tuple([made_dtensor_now(result[i], mesh, each[i]) for i in range(len(each))])
     # The function has run. torch wraps or rejects any other result, as that of a function that only returns it.
-    arguments = (returning(result), out_placements, None, None, mesh) + (False,) * (bound - 5) + (dtensor,)
+    arguments = (returning(result), out_placements, None, None, mesh) + (False,) * (bound - 5) + (NoDTensor(),)
     call.arguments, call.flagged_count = PySequence_Fast_ITEMS(arguments), len(arguments)
     call.keywords = NULL
     return call.on_stock()
@@ -107,6 +105,17 @@ cdef inline object made_dtensor_now(local, mesh, placements):
     cdef shim.OneCall one_call
     one_call.enter()
     return wrapped(made_dtensor(local, mesh, placements))
+
+
+class NoDTensor:
+    """torch wraps results only if an argument is a DTensor. This passes for one, and has nothing to unwrap."""
+
+    @property
+    def __class__(self):
+        return torch_names.DTensor
+
+    def to_local(self):
+        return None
 
 
 def returning(result):
