@@ -52,7 +52,7 @@ def replayed_round_trips(mesh, cases, values):
         local = put(numbers(*shape, seed=case), mesh, *source).to_local()
         local = local.mT.contiguous().mT if chance.random() < 0.3 else local
         options = {"async_op": chance.random() < 0.5, "forward_dtype": chance.choice([None, None, torch.float64])}
-        context = chance.choice([torch.enable_grad] * 3 + [torch.no_grad, torch.inference_mode])
+        context = chance.choice([torch.enable_grad] * 3 + [torch.no_grad] * 2)
         whole = {"shape": torch.Size(shape), "stride": torch.empty(shape).stride()}
 
         def round_trip(local=local, source=source, target=target, options=options, whole=whole):
@@ -77,6 +77,14 @@ def test_a_mode_is_shown_stocks_ops_on_a_miss_and_a_hit(square):
 def test_values_under_a_mode_are_stocks(mesh):
     dtensor_dispatch.enable(strict=True)
     assert replayed_round_trips(mesh, 15, values=True) >= 13
+
+
+def test_a_mode_is_shown_stocks_ops_on_a_parameter_under_inference_mode(line):
+    local, weight = torch.nn.Parameter(GRID), torch.nn.Parameter(put(GRID, line, Shard(0)))
+    calls = weight.full_tensor, lambda: weight.redistribute(line, [Shard(1)]), lambda: DTensor.from_local(local, line)
+    for call in calls:
+        with torch.inference_mode(), declined("is active: Watching"):
+            assert_same_as_stock(functools.partial(watched, call), values=False)
 
 
 def test_a_hit_under_a_mode_runs_none_of_stocks_python(line):

@@ -21,7 +21,8 @@ cdef inline str reason_against_observers():
 
 
 cdef str reason_against_modes():
-    if shim.traced() or not shim.mode_count():
+    # Under inference mode, autograd's own `detach_` of a function's result reaches a mode, and a replay has none.
+    if shim.traced() or not shim.mode_count() or inference_mode():
         return reason_observed()
     for index in range(shim.mode_count()):
         mode = mode_at(index)
