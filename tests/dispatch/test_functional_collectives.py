@@ -11,6 +11,8 @@ from support.dtensors import GRID, assert_as_stock, declined, replayed
 from support.fused import hits, numbers, python_calls
 from support.ranks import on_ranks
 
+c10d = torch.ops._c10d_functional
+
 
 @on_ranks(2)
 def test_values_and_gradients_are_stocks(mesh):
@@ -51,9 +53,30 @@ def test_other_peoples_kernels_and_patches_are_called(mesh):
     dtensor_dispatch.enable(strict=True)
     with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
         library.impl("all_gather_into_tensor", lambda x, *_, **__: x + 1, "Autograd", allow_override=True)
-        assert torch.equal(torch.ops._c10d_functional.all_gather_into_tensor(GRID, 2, "no group"), GRID + 1)
+        assert torch.equal(c10d.all_gather_into_tensor(GRID, 2, "no group"), GRID + 1)
     stock = funcol.AsyncCollectiveTensor.__new__
     patch = mock.Mock(side_effect=stock)
     with mock.patch.object(funcol.AsyncCollectiveTensor, "__new__", patch), declined("patched"):
         funcol.all_reduce(GRID, "sum", mesh).wait()
     assert patch.call_count == 1
+
+
+@on_ranks(1)
+def test_kernels_replaced_before_we_are_on_are_called(mesh):
+    with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+        library.impl("all_gather_into_tensor", lambda x, *_, **__: x + 1, "Autograd", allow_override=True)
+        library.impl("all_reduce_", lambda x, *_, **__: x + 2, "Autograd")
+        library.impl("_wrap_tensor_autograd", lambda x: x + 3, "CompositeExplicitAutograd", allow_override=True)
+        dtensor_dispatch.enable(strict=True)
+        assert torch.equal(c10d._wrap_tensor_autograd(GRID), GRID + 3)
+        assert torch.equal(c10d.all_gather_into_tensor(GRID, 2, "no group"), GRID + 1)
+        assert torch.equal(c10d.all_reduce_(GRID, "sum", "no group"), GRID + 2)
+
+
+def test_a_kernel_that_wraps_otherwise_is_called_whether_we_are_on_or_off():
+    with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
+        library.impl("_wrap_tensor_autograd", lambda x: x + 3, "CompositeExplicitAutograd", allow_override=True)
+        assert_as_stock(lambda: c10d._wrap_tensor_autograd(GRID))
+        assert torch.equal(c10d._wrap_tensor_autograd(GRID), GRID + 3)
+    with replayed():
+        assert type(c10d._wrap_tensor_autograd(GRID)) is funcol.AsyncCollectiveTensor
