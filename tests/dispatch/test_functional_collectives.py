@@ -3,6 +3,7 @@
 import functools
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed._functional_collectives as funcol
 
@@ -73,6 +74,7 @@ def test_kernels_replaced_before_we_are_on_are_called(mesh):
         assert torch.equal(c10d.all_reduce_(GRID, "sum", "no group"), GRID + 2)
 
 
+@pytest.mark.filterwarnings("ignore:Warning only once")
 def test_a_kernel_that_wraps_otherwise_is_called_whether_we_are_on_or_off():
     with torch.library._scoped_library("_c10d_functional", "IMPL") as library:
         library.impl("_wrap_tensor_autograd", lambda x: x + 3, "CompositeExplicitAutograd", allow_override=True)
