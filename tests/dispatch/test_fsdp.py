@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import gc
 import json
+import warnings
 import weakref
 from unittest import mock
 
@@ -93,7 +94,7 @@ def memory_of(model):
 def fsdp_collectives(log):
     def noting(name, collective, *args, group, **kwargs):
         *_, source = tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-        buffers = [(tensor.shape, tensor.dtype, tensor._version) for tensor in tensors]
+        buffers = [(tensor.shape, tensor.dtype, tensor.is_inference() or tensor._version) for tensor in tensors]
         log.append((name, dist.get_process_group_ranks(group), buffers, source.tolist()))
         return collective(*args, group=group, **kwargs)
 
@@ -187,36 +188,47 @@ def with_keywords(block, x):
     return block(x.detach(), x.cos(), scale=x.sin())
 
 
-@on_ranks(2, 2)
-def test_training_is_as_on_stock(mesh):
+def check_training(cases):
+    """Each has the mesh, the options, what a step does, and the leaves that may leave all of it to torch."""
     dtensor_dispatch.enable(strict=True)
+    for name, (mesh, options, each_step, aside) in cases.items():
+        run = functools.partial(train_anew, mesh, options, *filter(None, [each_step]))
+        with served(USUAL - set(aside), name):
+            assert_as_stock(run, times=1, note=name)
+
+
+@on_ranks(2)
+def test_training_is_as_on_stock(mesh):
+    cases = {
+        "mixed precision": (mesh, {"mp_policy": HALF, "call": with_keywords}, None, ["listing shards"]),
+        "accumulation": (mesh, {"mp_policy": HALF}, accumulate("set_requires_gradient_sync"), ["listing shards"]),
+        "kept after backward": (mesh, {}, accumulate("set_reshard_after_backward"), []),
+        "kept after forward": (mesh, {"reshard_after_forward": False}, None, []),
+        "frozen": (mesh, {"before": lambda model: model.blocks[0].down.requires_grad_(False)}, freeze_for_a_step, []),
+        "tied": (mesh, {"before": tie}, None, []),
+        "by columns": (mesh, {"shard_placement_fn": by_columns}, None, []),
+        "offloaded": (mesh, {"offload_policy": CPUOffloadPolicy(pin_memory=False)}, None, ["listing shards"]),
+        "checkpointed": (mesh, {"call": functools.partial(checkpoint, use_reentrant=False)}, None, []),
+        "keywords": (mesh, {"call": with_keywords}, None, []),
+        "nested": (mesh, {"mp_policy": HALF, "call": lambda block, x: block(x, Box(x * 2))}, None, ["listing shards"]),
+        "inference": (mesh, {}, infer_between, []),
+        "prefetched": (mesh, {}, prefetch, []),
+        "moved storage": (mesh, {}, move_storage, []),
+    }
+    check_training(cases)
+
+
+@on_ranks(2, 2)
+def test_training_on_four_ranks_is_as_on_stock(mesh):
     line, world = mesh["dp"], dist.init_device_mesh("cpu", (4,))
-    # The mesh, the options, what a step does, and the leaves that may leave all of it to torch.
     cases = {
         "plain": (world, {}, None, []),
         "HSDP": (mesh, {}, None, []),
         "over TP": (line, {"before": functools.partial(split, mesh["tp"])}, None, []),
-        "mixed precision": (line, {"mp_policy": HALF, "call": with_keywords}, None, ["listing shards"]),
-        "accumulation": (line, {"mp_policy": HALF}, accumulate("set_requires_gradient_sync"), ["listing shards"]),
         "accumulation under HSDP": (mesh, {}, accumulate("set_requires_all_reduce"), []),
-        "kept after backward": (line, {}, accumulate("set_reshard_after_backward"), []),
-        "kept after forward": (line, {"reshard_after_forward": False}, None, []),
         "resharded to fewer ranks": (world, {"reshard_after_forward": 2}, None, []),
-        "frozen": (line, {"before": lambda model: model.blocks[0].down.requires_grad_(False)}, freeze_for_a_step, []),
-        "tied": (line, {"before": tie}, None, []),
-        "by columns": (line, {"shard_placement_fn": by_columns}, None, []),
-        "offloaded": (line, {"offload_policy": CPUOffloadPolicy(pin_memory=False)}, None, ["listing shards"]),
-        "checkpointed": (line, {"call": functools.partial(checkpoint, use_reentrant=False)}, None, []),
-        "keywords": (line, {"call": with_keywords}, None, []),
-        "nested": (line, {"mp_policy": HALF, "call": lambda block, x: block(x, Box(x * 2))}, None, ["listing shards"]),
-        "inference": (line, {}, infer_between, []),
-        "prefetched": (line, {}, prefetch, []),
-        "moved storage": (line, {}, move_storage, []),
     }
-    for name, (data_mesh, options, each_step, aside) in cases.items():
-        run = functools.partial(train_anew, data_mesh, options, *filter(None, [each_step]))
-        with served(USUAL - set(aside), name):
-            assert_as_stock(run, times=1, note=name)
+    check_training(cases)
 
 
 def train_anew(mesh, options, *each_step):
@@ -271,6 +283,7 @@ def compiled_by_block(model):
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     backend = CompileCounter()
+    model.zero_grad()  # a gradient that is added to another is not wrapped
     for block in model.blocks:
         block.compile(backend=backend)
     with served(["ranges", "wrapping"] if leaves._switch.on else []):
@@ -323,6 +336,7 @@ def test_switching_and_other_peoples_patches(mesh):
     assert len(USUAL) >= 9 and table[torch.ops.fsdp.all_gather_copy_in] == "found"
     late = make_model(mesh)
     for model in (early, late):
+        model.zero_grad()
         with served():
             step(model), step(model)
 
@@ -334,6 +348,10 @@ def test_switching_and_other_peoples_patches(mesh):
         (parameter, "to_sharded"),
         (parameter, "alloc_all_gather_outputs"),
         (type(late.head), "__setattr__"),
+        (fsdp.copies, "_get_device_handle"),
+        (torch, "_foreach_copy_"),
+        (torch, "_chunk_cat"),
+        (torch.ops.fsdp, "split_with_sizes_copy"),
     ]:
         with on_stock(), counted(owner, name) as expected:
             step(late)
@@ -365,3 +383,20 @@ def test_switching_and_other_peoples_patches(mesh):
         del grouped
         gc.collect()
         assert block() is None
+
+
+def test_a_kernel_that_is_registered_later_is_called(line):
+    model, calls = make_model(line), []
+
+    def copy(gathered, sizes, dim=0, *, out):
+        calls.append(sizes)
+        torch.split_with_sizes_copy(gathered, sizes, dim, out=out)
+
+    with served():
+        step(model), step(model)
+    with torch.library._scoped_library("fsdp", "IMPL") as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        library.impl("split_with_sizes_copy", copy, "CPU", allow_override=True)
+        with served(["ranges"], never=["copying parameters out"]):
+            step(model)
+    assert calls

@@ -104,6 +104,11 @@ def _places(owner: object, names: str) -> list[Place]:
     return [(owner, name) for name in names.split()]
 
 
+def _packet(name: str) -> Place:
+    hasattr(torch.ops.fsdp, name)  # the first lookup makes it an attribute
+    return torch.ops.fsdp, name
+
+
 _RANGES = _places(profiler.record_function, "__init__ __enter__ __exit__")
 _SETTING = [*_places(Parameter, "_setattr_on_modules"), *_places(parameters, "unsafe_setattr_param")]
 _TYPE_CHECKER = _places(torch.distributed, "_is_spmd_types_available")
@@ -132,13 +137,14 @@ CONTRACTS = {
     ),
     "copying shards in": Contract(
         (torch.ops.fsdp.all_gather_copy_in, "_op"),
-        _places(copies, "all_gather_copy_in_cuda all_gather_copy_in_default"),
+        [*_places(copies, "all_gather_copy_in_cuda all_gather_copy_in_default"), (torch, "_foreach_copy_")],
         "fsdp::all_gather_copy_in",
     ),
     "copying parameters out": Contract(
         (groups, "foreach_all_gather_copy_out"),
         [
-            *_places(copies, "split_with_sizes_copy _wait_all_gather _default_all_gather_output_fn"),
+            *_places(copies, "split_with_sizes_copy _wait_all_gather _default_all_gather_output_fn _get_device_handle"),
+            _packet("split_with_sizes_copy"),
             *_places(Parameter, "init_all_gather_outputs alloc_all_gather_outputs all_gather_output_layouts"),
             *_places(parameters, "alloc_storage _get_all_gather_output_layout"),
         ],
@@ -157,7 +163,9 @@ CONTRACTS = {
         ],
     ),
     "copying gradients in": Contract(
-        (copies, "foreach_reduce_scatter_copy_in"), _places(copies, "chunk_cat"), "fsdp::chunk_cat"
+        (copies, "foreach_reduce_scatter_copy_in"),
+        [(copies, "chunk_cat"), _packet("chunk_cat"), (torch, "_chunk_cat")],
+        "fsdp::chunk_cat",
     ),
     "wrapping": Contract((parameters, "_from_local_no_grad"), _places(DTensor, "__new__ __init__")),
 }

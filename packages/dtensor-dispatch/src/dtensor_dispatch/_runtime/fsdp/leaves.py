@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
+from torch.library import Library
 
 from ... import _torch
 from ..._torch import fsdp, fsdp_parameters
@@ -32,10 +33,13 @@ LEAVES: dict[str, tuple[Callable[..., Any], Callable[[], bool]]] = {
 
 served: dict[str, int] = collections.defaultdict(int)  # calls that did not go to torch, by leaf
 _switch = types.SimpleNamespace(on=False)  # for a leaf that someone still holds after `disable()`
+_overridden: set[str] = set()  # leaves that stand for a kernel, once someone has registered one for an `fsdp::` op
 
 
 def patches() -> Iterator[_torch.Patch]:
     yield _switch, "on", True
+    yield Library, "impl", _noticing_kernels(Library.impl)
+    _overridden.clear()
     for name in LEAVES:
         if contracts.holds(name):
             owner, attribute = fsdp.CONTRACTS[name].place
@@ -44,13 +48,25 @@ def patches() -> Iterator[_torch.Patch]:
             yield owner, attribute, _OpEntry(stock, leaf) if isinstance(stock, types.BuiltinFunctionType) else leaf
 
 
+def _noticing_kernels(register: Callable[..., Any]) -> Callable[..., Any]:
+    """Removable once the dispatcher has a quick way to tell that an op's kernels have changed."""
+
+    @functools.wraps(register)
+    def impl(self: Library, *args: Any, **kwargs: Any) -> Any:
+        if self.ns == "fsdp":
+            _overridden.update(name for name, contract in fsdp.CONTRACTS.items() if contract.op)
+        return register(self, *args, **kwargs)
+
+    return impl
+
+
 def _in_front_of(stock: Callable[..., Any], name: str) -> Callable[..., Any]:
     ours, is_watched = LEAVES[name]
     behind = contracts.snapshot(fsdp.CONTRACTS[name])
 
     @functools.wraps(stock, updated=())
     def leaf(*args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and _switch.on and not is_watched():
+        if not is_dynamo_compiling() and _switch.on and name not in _overridden and not is_watched():
             for owner, read, functions in behind:
                 if read(owner) != functions:
                     break
