@@ -50,8 +50,8 @@ def _describe(attribute: Any) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _source_of(code: types.CodeType) -> str:
-    """Without comments and spaces. Empty if there is none, as in a frozen program."""
+    """Without comments and spaces. Never empty, or a wrapper would pass for the function that it wraps."""
     lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
     if not lines or not code.co_filename.startswith(fsdp.TORCH_FOLDER):
-        return ""
+        return "someone else's, or that of a frozen program"
     return re.sub(r"#.*|\s", "", "".join(inspect.getblock(lines)))
