@@ -350,14 +350,14 @@ def test_switching_and_other_peoples_patches(mesh):
         (type(late.head), "__setattr__"),
         (fsdp.copies, "_get_device_handle"),
         (torch, "_foreach_copy_"),
-        (torch, "_chunk_cat"),
+        *[(torch, "_chunk_cat")] * ("copying gradients in" in IN_THIS_RELEASE),
         (torch.ops.fsdp, "split_with_sizes_copy"),
     ]:
         with on_stock(), counted(owner, name) as expected:
             step(late)
         with counted(owner, name) as calls, served(["ranges"]):
             step(late)
-        assert calls == expected != []
+        assert calls == expected != [], name
 
     with counted(fsdp.parameters, "_from_local_no_grad") as calls:  # in front of ours
         dtensor_dispatch.disable()
