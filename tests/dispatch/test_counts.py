@@ -56,7 +56,7 @@ def test_its_backward_is_one_too(line):
         x = DTensor.from_local(torch.ones(rows, 3), line).requires_grad_()
         moved = x.redistribute(line, [Shard(0)])
         call = functools.partial(torch.autograd.grad, moved, x, moved.detach(), retain_graph=True)
-        assert [counted(call), counted(call)] == [MISS, HIT]
+        assert [counted(call), counted(call)] == [HIT if rows > 6 else MISS, HIT]
 
 
 def test_wrapping_at_a_new_size_is_a_hit_because_torch_is_not_asked(line):

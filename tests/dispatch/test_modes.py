@@ -190,3 +190,23 @@ def test_a_script_keeps_nothing_alive(fake_world):
     del mesh, local, whole, mode
     gc.collect()
     assert [reference() for reference in references] == [None] * 4
+
+
+def test_what_one_mode_made_of_a_redistribution_is_not_shown_to_another(line):
+    class Unwrapping(Watching):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = super().__torch_dispatch__(op, types, args, kwargs)
+            return args[0] if op is c10d._wrap_tensor_autograd.default else result
+
+    def run(kind):
+        x = put(GRID, line, Partial())
+        with kind() as mode:
+            x.redistribute(line, [Replicate()])
+        return mode.seen
+
+    with on_stock():
+        expected = [run(Watching), run(Unwrapping)]
+    dtensor_dispatch.clear_cache()
+    assert [run(Watching), run(Unwrapping)] == expected and expected[0] != expected[1]
+    with replayed():
+        run(Watching)

@@ -1,6 +1,7 @@
 """Lookups in a table whose rows are sharded, which hand a mask to the later reduction."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -157,3 +158,27 @@ def test_a_mode_sees_the_same_reduction_on_a_miss(line):
 
     seen = []
     assert_as_stock(watch)
+
+
+def test_threads_do_not_share_a_mask(line):
+    table = by_rows(torch.randn(600, 4), line)
+
+    def look_up(*tokens):
+        return F.embedding(whole(torch.tensor(tokens), line), table)
+
+    with replayed(misses=None), ThreadPoolExecutor(1) as other_thread:
+        pending = [look_up(0, 599), other_thread.submit(look_up, 599, 0).result()]
+        # The fake group leaves this rank's term as it is, in which the other rank's rows are zero.
+        assert [found.full_tensor().any(1).tolist() for found in pending] == [[True, False], [False, True]]
+
+
+def test_zeroing_the_other_ranks_rows_counts_as_a_write(line):
+    def run():
+        found = F.embedding(whole(torch.tensor([0, 599]), line), by_rows(torch.ones(600, 4), line))
+        before = found._local_tensor._version
+        found.full_tensor()
+        return found._local_tensor._version > before
+
+    assert_as_stock(run)
+    with replayed():
+        assert run()

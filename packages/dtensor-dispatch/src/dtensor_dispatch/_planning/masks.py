@@ -4,20 +4,14 @@ It is a partial sum with state. The lookup leaves in it a mask of the rows that 
 takes the mask out and zeroes those rows. Both steps stay torch's own code.
 """
 
-import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import _torch
-from .._core import Layout, Opaque, Spec
-from .ops.arguments import python_arguments
+from .._core import Layout, Opaque
 from .records import OpCall, OpPlan
-
-# On stock, the results of equal calls have equal placements, and some rules choose a collective by that. So a rank
-# that has dropped a plan must find the placement again, for as long as any result has it.
-_in_use: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
 
 
 class Localise(NamedTuple):
@@ -38,6 +32,7 @@ class ZeroForeignRows(NamedTuple):
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
         _torch.use_up_mask(self.placement, rows)
+        torch.autograd.graph.increment_version(rows)  # steps run below the kernels that would
         return rows
 
 
@@ -50,39 +45,6 @@ def made_by(call: OpCall, plan: OpPlan) -> list[Any]:
     layouts = [*(spec and spec.layout for spec in plan.outputs), *plan.targets]
     given = _masks_in(spec.layout for spec in call.operands)
     return [mask for mask in _masks_in(layouts) if all(mask.original != other.original for other in given)]
-
-
-def as_in_earlier_plans(call: OpCall, plan: OpPlan) -> OpPlan:
-    kept: dict[Any, Any] = {}  # by torch's placement, which may have several copies
-    for mask in made_by(call, plan):
-        key = *_as_stock_caches(call), mask.original.offset_dim, len(kept)
-        if mask.original not in kept:
-            kept[mask.original] = _in_use.setdefault(key, mask.original)
-    if not kept:
-        return plan
-
-    def replaced(layout: Layout) -> Layout:
-        placements = [
-            Opaque(kept.get(p.original, p.original)) if isinstance(p, Opaque) else p for p in layout.placements
-        ]
-        return Layout(layout.mesh, placements, layout.shard_order, layout.strides_encode_order)
-
-    outputs = [spec and Spec(replaced(spec.layout), spec.shape, spec.stride, spec.dtype) for spec in plan.outputs]
-    return plan._replace(outputs=tuple(outputs), targets=tuple(layout and replaced(layout) for layout in plan.targets))
-
-
-def forget() -> None:
-    """As when torch's cache is cleared, later lookups start afresh even if an earlier one was never reduced."""
-    _in_use.clear()
-
-
-def _as_stock_caches(call: OpCall) -> tuple[Hashable, ...]:
-    """What tells calls apart in torch's cache: how many arguments they give, and those that the rule calls static."""
-    op = call.signature.op
-    args, kwargs = python_arguments(op, call.arguments)
-    info = _torch.op_schema(op, (), {}).schema_info
-    static = info and (args[info.static_argnum :], [kwargs.get(name) for name in info.static_kwargkey or ()])
-    return op, *call.operands, len(args), repr(static)
 
 
 def _masks_in(layouts: Iterable[Layout | None]) -> list[Any]:

@@ -7,13 +7,13 @@ import torch
 
 from .. import _torch
 from .._core import Spec
-from . import failures, masks, prices, specs, verify
+from . import failures, prices, specs, verify
 from .boundary import calls, redistribute, routes
 from .boundary.calls import BoundaryCall
 from .composite import checking, derivatives
 from .composite.derivatives import CompositeCall, Derivative
 from .lru import Lru
-from .ops import handlers, signatures, stacks
+from .ops import handlers, shared_masks, signatures, stacks
 from .ops.propagation import ask_torch
 from .records import (
     BoundaryAnswer,
@@ -144,7 +144,7 @@ class Planner:
         self._boundary_layouts.clear()
         prices.known.clear()
         routes.known.clear()
-        masks.forget()
+        shared_masks.forget()
 
     def set_limit(self, limit: int) -> None:
         self._stack_pairs.set_limit(limit)

@@ -41,6 +41,7 @@ class Signature:
     shares_storage: bool
     reshapes_in_place: bool
     is_random: bool
+    may_leave_mask: bool  # its plans then belong to a thread
     has_shape_classes: bool
     read_sizes: SizeReader | None  # None if no result has a size that the operands lack
     decompose: Callable[[list[Any]], tuple[Any, ...]]  # runs the op's decomposition in Python

@@ -4,6 +4,7 @@
 # Python may let another thread empty any table, so a caller owns what it still needs afterwards.
 
 cimport cython
+from cpython.pystate cimport PyThreadState, PyThreadState_Get
 from cpython.dict cimport PyDict_Next, PyDict_Size
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject, ternaryfunc

@@ -5,12 +5,12 @@ from typing import Any
 
 from ... import _torch
 from ..._core import Layout, Spec, bridge
-from .. import masks, specs
+from .. import specs
 from ..failures import Failure, Unsupported, attempt
 from ..pruning import Pruning
 from ..records import OpCall, OpPlan
 from ..scope import Scope, planning
-from . import pruning_check
+from . import pruning_check, shared_masks
 from .arguments import python_arguments
 
 _idle_fake_modes: list[Any] = []  # making one costs as much as the rest of a simple miss
@@ -34,7 +34,7 @@ def ask_torch(call: OpCall, known_output: Spec | None = None, *, exhaustive: boo
             plan = OpPlan(decomposes=True)
         else:
             plan = OpPlan(fallback_reason=plan.reason, cacheable=plan.cacheable)
-    return masks.as_in_earlier_plans(call, plan), not scope.size_dependent
+    return shared_masks.as_in_earlier_plans(call, plan), not scope.size_dependent
 
 
 def _plan(call: OpCall, known_output: Spec | None, scope: Scope) -> OpPlan:

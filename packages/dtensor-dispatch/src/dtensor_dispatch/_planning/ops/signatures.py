@@ -54,6 +54,7 @@ def signature(name: str, overload: str) -> Signature | None:
         shares_storage=aliases_first and any(_aliases(arguments[0], r) and _is_tensor(r) for r in results),
         reshapes_in_place=torch.Tag.inplace_view in op.tags,
         is_random=_torch.is_random(op),
+        may_leave_mask=name in ("aten::embedding", "aten::gather"),
         has_shape_classes=keeps_sizes or read_sizes is not None,
         read_sizes=read_sizes,
         decompose=functools.partial(decompose, op),

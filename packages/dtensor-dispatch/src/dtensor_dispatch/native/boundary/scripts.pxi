@@ -13,6 +13,10 @@ cdef object redistribute_under_mode(Redistribution redistribution, local, mesh, 
     cdef Stack values
     write_pair(key, SCRIPT_KEY, redistribution.serial)
     write_pair(key, fusing.excluded_keys(), wait | is_async(<PyObject*>local) << 1 | inference_mode() << 2)
+    # What stock does next may depend on how a mode answers. By name, since a plan must not keep a class alive.
+    key.push_back(shim.mode_count())
+    for index in range(shim.mode_count()):
+        key.push_back(hash(type(mode_at(index)).__qualname__))
     arguments = redistribution.record, mesh, local, not wait
     if write_local(key, local):
         known, conditions = <KnownScript>plans.get(key), planning_conditions(mesh)

@@ -1,5 +1,9 @@
 # The key of an op's plan: the op, the default dtype, each operand's spec, and the other arguments.
 
+cdef extern from "Python.h":
+    uint64_t thread_serial "PyThreadState_GetID"(PyThreadState*)
+
+
 cdef inline bint write_key(Key& key, Signature signature, Call* call, Py_ssize_t element) except -1:
     """Describe the whole call, or with `element`, that place in each list. False if that is impossible."""
     cdef size_t argument, cursor
@@ -7,6 +11,8 @@ cdef inline bint write_key(Key& key, Signature signature, Call* call, Py_ssize_t
     key.resize(0)
     key.push_back(signature.serial)
     key.push_back(<int64_t>default_dtype())
+    if signature.may_leave_mask:
+        key.push_back(thread_serial(PyThreadState_Get()))
     call.covered.clear()
     for argument in range(call.count):
         value, cursor = &call.arguments[argument], call.first_operand[argument]

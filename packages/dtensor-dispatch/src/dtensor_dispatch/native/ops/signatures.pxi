@@ -19,7 +19,7 @@ cdef class Signature:
     cdef vector[Parameter] parameters
     cdef vector[int] returned, unversioned
     cdef bint elementwise_lists, is_view, shares_version, shares_storage, reshapes_in_place, has_shape_classes
-    cdef bint is_random
+    cdef bint is_random, may_leave_mask
     cdef int idle_scripts  # see handlers.pxi
 
     def __cinit__(self, record, str name):
@@ -35,7 +35,7 @@ cdef class Signature:
         self.elementwise_lists, self.reshapes_in_place = record.elementwise_lists, record.reshapes_in_place
         self.shares_version, self.shares_storage = record.shares_version, record.shares_storage
         self.is_view, self.has_shape_classes = record.is_view, record.has_shape_classes
-        self.is_random = record.is_random
+        self.is_random, self.may_leave_mask = record.is_random, record.may_leave_mask
 
     cdef inline str reason_against_now(self, const Op& op, PyTypeObject* wrapper_type):
         """Why no call of the op on this class can be served at present, or None."""
