@@ -77,7 +77,7 @@ def test_a_composite_is_one_call(line):
         weight, call = put(GRID, line, Shard(0)), lambda: F.linear(x, weight)
         assert [counted(call), counted(call)] == [MISS, HIT]
         assert [counted(lambda: F.alpha_dropout(x, 0.5, True)) for _ in range(2)] == [MISS, HIT]
-        assert [counted(lambda: torch.allclose(x, x)) for _ in range(2)] == [FALLBACK] * 2
+        assert [counted(lambda: F.conv1d(x, x)) for _ in range(2)] == [FALLBACK] * 2
 
 
 def test_waiting_for_a_local_tensor_is_part_of_the_op(line):

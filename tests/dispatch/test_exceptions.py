@@ -51,7 +51,7 @@ def test_a_collection_runs_no_python_of_ours(fake_world):
         gc.collect()
     finally:
         sys.setprofile(None)
-    assert {name for file, name in files if "dtensor_" in file} <= {"clear_cache", "clear"} and files
+    assert {name for file, name in files if "dtensor_" in file} <= {"clear_cache", "clear", "forget"} and files
 
 
 def interrupt_in(monkeypatch, owner, name, error, on_calls=(1,)):
@@ -86,6 +86,14 @@ PLANNERS = {
 }
 
 
+def assert_is_planned(call, x):
+    """The attempt that tells an error from an interruption may have left a route, which is then resized."""
+    with replayed(misses=None):
+        call(x)
+    stats = dtensor_dispatch.stats()
+    assert stats.misses + stats.resized == 1
+
+
 @pytest.mark.parametrize("error", [TimeoutError, RuntimeError, NotImplementedError, KeyboardInterrupt])
 @pytest.mark.parametrize("planner", PLANNERS)
 def test_an_interruption_of_planning_is_raised_and_not_remembered(line, monkeypatch, planner, error):
@@ -94,8 +102,7 @@ def test_an_interruption_of_planning_is_raised_and_not_remembered(line, monkeypa
     interrupt_in(monkeypatch, owner, name, error("time is up"))
     with pytest.raises(error, match="time is up"):
         call(x)
-    with replayed(misses=1):
-        call(x)
+    assert_is_planned(call, x)
 
 
 def test_an_interruption_while_torch_rejects_the_call(line, monkeypatch):
@@ -164,5 +171,4 @@ def test_a_bug_of_ours_is_named_as_one_and_raised_under_verify(line, place):
         dtensor_dispatch.enable(verify=True)
         with pytest.raises((TypeError, AttributeError), match="NoneType"):
             call(x)
-    with replayed(misses=1):
-        call(x)
+    assert_is_planned(call, x)

@@ -85,7 +85,7 @@ def test_an_accelerator_mesh_uses_one_all_to_all():
     from dtensor_core import Shard as CoreShard
     from dtensor_dispatch._planning.boundary.steps import Axis, Steps
 
-    steps = Steps((2, 5))
+    steps = Steps((2, 5), torch.float32)
     steps.change(CoreShard(0), CoreShard(1), Axis(size=3, rank=2, group="g", device_type="cuda"), [8, 5])
     names = [str(step.op).split(".")[1] for step in steps.steps]
     assert names == ["constant_pad_nd", "constant_pad_nd", "contiguous", "shard_dim_alltoall", "slice", "slice"]

@@ -170,7 +170,7 @@ def test_resized_plans_have_stocks_values(mesh):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
-def test_a_transformer_block_on_a_new_length_asks_torch_only_how_to_redistribute(line, mode):
+def test_a_transformer_block_on_a_new_length_asks_torch_nothing(line, mode):
     batch = 3 if RELEASE >= (2, 12) else 1  # torch 2.11 cannot flatten a batch with sharded heads
 
     def block(length):
@@ -186,10 +186,8 @@ def test_a_transformer_block_on_a_new_length_asks_torch_only_how_to_redistribute
 
     with mode():
         block(50), block(70)
-        with replayed(misses=None):
+        with replayed():
             block(110)
-    redistributions = ["full_tensor"] + ["aten.native_layer_norm_backward.default"] * (mode is torch.enable_grad)
-    assert {one.name: one.misses for one in all_counters() if one.misses} == dict.fromkeys(redistributions, 1)
 
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])

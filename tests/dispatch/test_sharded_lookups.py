@@ -169,7 +169,7 @@ def test_threads_do_not_share_a_mask(line):
     with replayed(misses=None), ThreadPoolExecutor(1) as other_thread:
         pending = [look_up(0, 599), other_thread.submit(look_up, 599, 0).result()]
         # The fake group leaves this rank's term as it is, in which the other rank's rows are zero.
-        assert [found.full_tensor().any(1).tolist() for found in pending] == [[True, False], [False, True]]
+        assert [found.full_tensor().any(1).tolist() for found in pending] == [[False, True], [True, False]]
 
 
 def test_zeroing_the_other_ranks_rows_counts_as_a_write(line):

@@ -92,7 +92,9 @@ def describe(value, values=True):
     if isinstance(value, DTensor):
         spec, local = value._spec, describe(value._local_tensor, values)
         meta = tuple(spec.shape), tuple(spec.stride), spec.tensor_meta.dtype
-        return facts | {"spec": (spec.placements, spec.shard_order, meta), "local": {**local, "autograd": None}}
+        # A mask equals only itself.
+        placements = tuple(repr(one) if hasattr(one, "mask_buffer") else one for one in spec.placements)
+        return facts | {"spec": (placements, spec.shard_order, meta), "local": {**local, "autograd": None}}
     data = value.trigger_wait() if isinstance(value, AsyncCollectiveTensor) else value
     return facts | {"data": repr(data.detach().clone().tolist()) if values else None}
 

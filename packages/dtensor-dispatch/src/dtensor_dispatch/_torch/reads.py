@@ -2,8 +2,9 @@
 
 import torch
 from torch.distributed import _mesh_layout, device_mesh
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
-from . import DeviceMesh, MeshGrid, Partial, Placement, Replicate, Shard, World, c10d
+from . import DeviceMesh, MeshGrid, World, c10d
 
 # The pybind11 classes that hold the placements' methods.
 NATIVE_PLACEMENTS = (Placement, *(kind.__mro__[1] for kind in (Shard, Replicate, Partial)))
