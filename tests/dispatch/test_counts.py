@@ -2,11 +2,12 @@
 
 import functools
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _random
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -77,7 +78,8 @@ def test_a_composite_is_one_call(line):
         weight, call = put(GRID, line, Shard(0)), lambda: F.linear(x, weight)
         assert [counted(call), counted(call)] == [MISS, HIT]
         assert [counted(lambda: F.alpha_dropout(x, 0.5, True)) for _ in range(2)] == [MISS, HIT]
-        assert [counted(lambda: F.conv1d(x, x)) for _ in range(2)] == [FALLBACK] * 2
+        with mock.patch.object(_random, "_rng_tracker", mock.Mock(distribute_region_enabled=False)):
+            assert [counted(lambda: F.alpha_dropout(x, 0.5, True)) for _ in range(2)] == [FALLBACK] * 2
 
 
 def test_waiting_for_a_local_tensor_is_part_of_the_op(line):

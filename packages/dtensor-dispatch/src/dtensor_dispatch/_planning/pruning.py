@@ -151,7 +151,7 @@ class Pruning:
 
 
 def may_be_free(given: Any, wanted: Any) -> bool:
-    """It takes a collective to undo a shard or a partial. torch puts no price on the one that undoes a strided shard."""
+    """It takes a collective to undo a shard or a partial. torch puts no price on undoing a strided shard."""
     return type(given) not in (_torch.Shard, _torch.Partial) or bool(given == wanted)
 
 

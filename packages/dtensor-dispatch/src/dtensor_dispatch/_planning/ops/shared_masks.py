@@ -42,7 +42,7 @@ def forget() -> None:
 
 
 def _as_stock_caches(call: OpCall) -> tuple[Hashable, ...]:
-    """What tells calls apart in torch's cache: the thread, the number of arguments, and those that the rule calls static."""
+    """What tells calls apart in torch's cache: the thread, the number of arguments, and the rule's static ones."""
     op = call.signature.op
     args, kwargs = python_arguments(op, call.arguments)
     info = _torch.op_schema(op, (), {}).schema_info
