@@ -124,9 +124,15 @@ def train(model, each_step=lambda model, index: step(model)):
 
 @contextlib.contextmanager
 def served(expected=USUAL, note=None, never=()):
-    leaves.served.clear()
+    for leaf in leaves.installed.values():
+        leaf.served = 0
     yield
-    assert set(leaves.served) >= USUAL & set(expected) and not set(leaves.served) & set(never), (note, leaves.served)
+    names = {name for name, leaf in leaves.installed.items() if leaf.served}
+    assert names >= USUAL & set(expected) and not names & set(never), (note, names)
+
+
+def is_on():
+    return vars(fsdp.groups)["record_function"] is not torch.profiler.record_function
 
 
 def accumulate(switch):
@@ -286,7 +292,7 @@ def compiled_by_block(model):
     model.zero_grad()  # a gradient that is added to another is not wrapped
     for block in model.blocks:
         block.compile(backend=backend)
-    with served(["ranges", "wrapping"] if leaves._switch.on else []):
+    with served(["ranges", "wrapping"] if is_on() else []):
         results = [step(model), step(model)]
     counters = torch._dynamo.utils.counters
     return results, backend.frame_count, backend.op_count, sorted(counters["graph_break"].items()), counters["frames"]
@@ -298,7 +304,7 @@ def test_observers_see_what_they_saw(mesh, tmp_path):
 
     def run(observe):
         model = make_model(mesh, mp_policy=HALF)
-        with served(USUAL - {"listing shards"} if leaves._switch.on else []):
+        with served(USUAL - {"listing shards"} if is_on() else []):
             step(model), step(model)
         return observe(model)
 

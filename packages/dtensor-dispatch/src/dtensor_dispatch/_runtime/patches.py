@@ -118,7 +118,7 @@ class Patches:
     def _replacements(self) -> Iterator[_torch.Patch]:
         yield from scope.patches()
         yield from layers.patches(self._loop)
-        yield from fsdp.patches()
+        yield from fsdp.patches(self._loop)
         for owner, name in _torch.CACHE_CLEARERS:
             yield owner, name, self._also_clearing_ours(getattr(owner, name))
         # These only count. torch makes a node for each forward, and applies it for each backward.

@@ -320,6 +320,20 @@ def op_schema(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpSchema
     return OpSchema(op, args, kwargs, schema_info=info)
 
 
+def with_fake_arguments(schema: OpSchema, mode: FakeTensorMode) -> OpSchema:
+    """Call this outside the mode. Under it, making each operand costs as much as inferring a simple op."""
+
+    def fake(value: Any) -> Any:
+        if isinstance(value, DTensorSpec) and (meta := value.tensor_meta):
+            blank = torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="meta")
+            return mode.fake_tensor_converter.from_meta_and_device(mode, blank, torch.device(value.mesh.device_type))
+        return type(value)(map(fake, value)) if type(value) in (list, tuple) else value
+
+    prepared, arguments = copy.copy(schema), fake(tuple(schema.args_schema))
+    vars(prepared)["gen_fake_args"] = lambda: arguments
+    return prepared
+
+
 def private_propagator(infer: Callable[..., Any], inner: Callable[..., Any]) -> Any:
     """A propagator with torch's rules and none of its caches.
 

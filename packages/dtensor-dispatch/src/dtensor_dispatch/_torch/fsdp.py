@@ -1,8 +1,7 @@
 """The private names that FSDP2's leaves use, and the contract of each leaf."""
 
-import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +14,6 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group as groups
 from torch.distributed.fsdp._fully_shard import _fsdp_state as states
 from torch.distributed.tensor import DTensor
 
-from . import eval_frame_callback
-
 Place = tuple[Any, str]  # an owner, and the name of its attribute
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -26,45 +23,12 @@ ShardedState: Any = parameters.ShardedState
 PostBackward: Any = groups.RegisterPostBackwardFunction
 DisableContext: Any = eval_frame.DisableContext
 HOOKS_REASON = "skipping FSDP hooks"  # what FSDP2 tells `torch._dynamo.disable`
+WRAPPED_BY_DYNAMO = "_torchdynamo_orig_callable"  # of a function that it has wrapped around another
 skip_code: Any = eval_frame.skip_code  # Dynamo then never starts to compile in that frame
 chunk_cat: Any = torch._chunk_cat
 foreach_copy: Any = torch._foreach_copy_
 unwrap_if_dead: Any = torch._C._functorch.unwrap_if_dead
 apply_to_tensors: Any = vars(states)["_apply_to_tensors"]
-
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_function_mode = torch._C._is_torch_function_mode_enabled
-_is_in_transform = torch._C._are_functorch_transforms_active
-
-
-def _bind_has_callbacks() -> Callable[[], bool]:
-    """`at::hasCallbacks()`. Python is told of torch's profiler, but not of an execution trace or a C++ observer."""
-    try:
-        function = ctypes.PyDLL(torch._C.__file__)["_ZN2at12hasCallbacksEv"]
-    except (OSError, AttributeError):
-        return lambda: True
-    function.restype = ctypes.c_bool
-    return function
-
-
-_has_callbacks = _bind_has_callbacks()
-
-
-def is_traced() -> bool:
-    """Whether anyone on this thread follows Python's calls, or its uses of tensors."""
-    return _has_function_mode() or eval_frame_callback() is not None
-
-
-def is_observed() -> bool:
-    """Whether anyone on this thread does that, or could tell which ops and ranges FSDP2 runs."""
-    return bool(
-        _count_dispatch_modes()
-        or _has_function_mode()
-        or profiler._is_profiler_enabled
-        or _has_callbacks()
-        or _is_in_transform()
-        or eval_frame_callback() is not None
-    )
 
 
 def has_no_type_checker() -> bool:
@@ -116,6 +80,7 @@ _TYPE_CHECKER = _places(torch.distributed, "_is_spmd_types_available")
 CONTRACTS = {
     "ranges": Contract((groups, "record_function"), _RANGES),
     "disabling Dynamo": Contract((decorators, "DisableContext"), _places(DisableContext, "__init__ __call__")),
+    "finding a hook": Contract((decorators, "innermost_fn"), _places(eval_frame, "_static_getattr")),
     "a state's type checks": Contract((states, "_spmd_no_typecheck"), _TYPE_CHECKER),
     "a group's type checks": Contract((groups, "_spmd_no_typecheck"), _TYPE_CHECKER),
     "casting inputs": Contract(

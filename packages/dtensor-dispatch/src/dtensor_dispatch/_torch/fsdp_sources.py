@@ -6,6 +6,7 @@ To add a release, read the functions that the contract names, and add what `cont
 CHECKED: dict[str, dict[str, str]] = {
     "ranges": {"0b5942c7": "2.13", "4d09d31b": "2.16"},
     "disabling Dynamo": {"022dfd4e": "2.13", "c0be9cd8": "2.16"},
+    "finding a hook": {"06d6664c": "2.16"},
     "casting inputs": {"e97d01f2": "2.13", "5deb2ed4": "2.16"},
     "hooking inputs": {"063ba466": "2.13", "2a406268": "2.16"},
     "listing shards": {"bc2b2da6": "2.13", "7a90f491": "2.16"},

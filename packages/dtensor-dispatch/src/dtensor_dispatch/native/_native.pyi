@@ -30,6 +30,15 @@ class Shortcut:
     def switch(self, on: bool) -> None: ...
 
 @final
+class Leaf:
+    """Runs our function for one of FSDP2's, or torch's if anyone could tell the difference."""
+
+    stands_aside: bool
+    served: int  # calls that did not go to torch
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+@final
 class Loop:
     """Made once for each process, and only after `misread_memory` has found nothing."""
 
@@ -64,6 +73,14 @@ class Loop:
     def local_map_shortcut(self, function: Callable[..., Any], parameters: tuple[str, ...]) -> Shortcut:
         """For the function that `local_map` binds its options to. It starts off."""
 
+    def leaf(
+        self,
+        ours: Callable[..., Any],
+        stock: Callable[..., Any],
+        behind: list[tuple[object, str]],
+        is_patch: Callable[[str, Any], bool],
+        leaves_out_ops: bool,
+    ) -> Leaf: ...
     def set_dict_class(self, table: dict[Any, Any], kind: type) -> None: ...
     def clear(self) -> None: ...
     def set_limit(self, limit: int) -> None: ...

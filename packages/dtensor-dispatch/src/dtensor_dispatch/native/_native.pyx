@@ -4,10 +4,10 @@
 # Python may let another thread empty any table, so a caller owns what it still needs afterwards.
 
 cimport cython
-from cpython.pystate cimport PyThreadState, PyThreadState_Get
 from cpython.dict cimport PyDict_Next, PyDict_Size
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject, ternaryfunc
+from cpython.object cimport Py_TYPE, PyObject, PyObject_Call, PyObject_TypeCheck, PyTypeObject, ternaryfunc
+from cpython.pystate cimport PyThreadState, PyThreadState_Get
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.weakref cimport PyWeakref_NewRef
 from cython.operator cimport dereference
@@ -82,6 +82,7 @@ include "layers/hooks.pxi"
 include "layers/styles.pxi"
 include "layers/calls.pxi"
 include "layers/local_map.pxi"
+include "layers/leaves.pxi"
 
 
 @cython.final
@@ -146,6 +147,9 @@ cdef class Loop:
         if len(parameters) not in (6, 7):
             raise ValueError(f"expected the parameters of torch's local_map, got {parameters}")
         return new_function_shortcut(answer_local_map, function, parameters)
+
+    def leaf(self, ours, stock, list behind, is_patch, bint leaves_out_ops):
+        return Leaf(ours, stock, behind, is_patch, leaves_out_ops)
 
     def set_dict_class(self, table, type kind):
         shim.set_dict_class(table, <PyTypeObject*>kind)

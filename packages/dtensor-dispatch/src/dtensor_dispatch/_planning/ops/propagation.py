@@ -58,7 +58,7 @@ def _propagator(schema: _torch.OpSchema, known_output: Spec | None, scope: Scope
     def infer(stock: Callable[..., Any], asked: _torch.OpSchema) -> Any:
         if known_output is not None and asked is schema:
             return specs.tensor_meta(known_output)
-        return _with_fake_tensors(lambda: stock(asked))
+        return _with_fake_tensors(stock, asked)
 
     def inner(stock: Callable[..., Any], asked: _torch.OpSchema) -> Any:
         # Costs do not matter here: torch drops a decomposition whose parts need any redistribution.
@@ -73,14 +73,15 @@ def _propagator(schema: _torch.OpSchema, known_output: Spec | None, scope: Scope
     return _torch.private_propagator(infer, inner)
 
 
-def _with_fake_tensors(infer: Callable[[], Any]) -> Any:
+def _with_fake_tensors(infer: Callable[..., Any], schema: _torch.OpSchema) -> Any:
     try:
         mode = _idle_fake_modes.pop()
     except IndexError:
         mode = _torch.FakeTensorMode()
         mode.cache_enabled = False
+    prepared = _torch.with_fake_arguments(schema, mode)
     with mode:
-        result = infer()
+        result = infer(prepared)
     # An interruption can leave a mode half way through an op, so only one that came to no harm is used again.
     if not mode.in_kernel_invocation:
         _idle_fake_modes.append(mode)

@@ -5,13 +5,17 @@ Python, and returns `NotImplemented` for any other, before any side effect. Stre
 """
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from ... import _torch
 
+if TYPE_CHECKING:
+    from ...native._native import Loop
 
-def patches() -> Iterator[_torch.Patch]:
+
+def patches(loop: "Loop") -> Iterator[_torch.Patch]:
     try:
         from . import leaves
     except (ImportError, AttributeError, KeyError):  # FSDP2 has changed, which the rest of the package can bear
         return
-    yield from leaves.patches()
+    yield from leaves.patches(loop)

@@ -29,6 +29,11 @@ def disabling_dynamo(msg: str | None = None, wrapping: bool = True) -> Any:
     return _disable if msg == fsdp.HOOKS_REASON and wrapping else NotImplemented
 
 
+def unwrapped(fn: Any) -> Any:
+    """Removable with `disabling_dynamo`."""
+    return fn if type(fn) is types.FunctionType and fsdp.WRAPPED_BY_DYNAMO not in vars(fn) else NotImplemented
+
+
 def _disable(hook: Callable[..., Any]) -> Any:
     is_method = type(hook) is types.FunctionType and hook.__closure__ is None  # a closure may hold a model
     return _kept_disabled(hook) if is_method else _disabled(hook)

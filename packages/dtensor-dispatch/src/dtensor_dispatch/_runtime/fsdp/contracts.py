@@ -7,7 +7,6 @@ import functools
 import hashlib
 import inspect
 import linecache
-import operator
 import re
 import types
 from collections.abc import Callable
@@ -29,14 +28,10 @@ def digest(contract: fsdp.Contract) -> str:
     return hashlib.sha256("\n".join(facts).encode()).hexdigest()[:8]
 
 
-def snapshot(contract: fsdp.Contract) -> list[tuple[object, Callable[[object], Any], Any]]:
-    """To notice a later patch: each owner, a quick way to read its functions, and what that gives now."""
-    names: dict[object, list[str]] = {}
-    for owner, name in contract.behind:
-        if hasattr(owner, name):
-            names.setdefault(owner, []).append(name)
-    readers = {owner: operator.attrgetter(*found) for owner, found in names.items()}
-    return [(owner, read, read(owner)) for owner, read in readers.items()]
+def later_patches(contract: fsdp.Contract) -> Callable[[str, Any], bool]:
+    """The test of whether an attribute behind the leaf is another than it is now."""
+    known = [vars(owner).get(name) for owner, name in contract.behind]
+    return lambda name, value: all(value is not one for one in known)
 
 
 def _describe(attribute: Any) -> str:

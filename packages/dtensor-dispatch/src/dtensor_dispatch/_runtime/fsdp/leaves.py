@@ -1,51 +1,58 @@
 """Putting each leaf in front of torch's function, and choosing between the two for each call."""
 
-import collections
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.compiler import is_dynamo_compiling
 from torch.library import Library
 
 from ... import _torch
 from ..._torch import fsdp, fsdp_parameters
-from ..._torch.fsdp import is_observed, is_traced
 from . import contexts, contracts, inputs, tensors
 
-# Each with the question that sends a call to torch. Those that leave out an op or a range ask the wider one.
-LEAVES: dict[str, tuple[Callable[..., Any], Callable[[], bool]]] = {
-    "ranges": (contexts.no_range, is_observed),
-    "disabling Dynamo": (contexts.disabling_dynamo, is_traced),
-    "a state's type checks": (contexts.no_type_checks, is_traced),
-    "a group's type checks": (contexts.no_type_checks, is_traced),
-    "casting inputs": (inputs.cast, is_observed),
-    "hooking inputs": (inputs.hook, is_observed),
-    "listing shards": (fsdp_parameters.list_shards, is_traced),
-    "copying shards in": (tensors.copy_shards_in, is_observed),
-    "copying parameters out": (fsdp_parameters.copy_out, is_observed),
-    "unsharding": (fsdp_parameters.unshard, is_traced),
-    "resharding": (fsdp_parameters.reshard, is_traced),
-    "copying gradients in": (tensors.copy_gradients_in, is_observed),
-    "wrapping": (tensors.wrap, is_traced),
+if TYPE_CHECKING:
+    from ...native._native import Leaf, Loop
+
+# Each with whether it leaves out an op or a range, which a profiler or a dispatch mode would have seen.
+LEAVES: dict[str, tuple[Callable[..., Any], bool]] = {
+    "ranges": (contexts.no_range, True),
+    "disabling Dynamo": (contexts.disabling_dynamo, False),
+    "finding a hook": (contexts.unwrapped, False),
+    "a state's type checks": (contexts.no_type_checks, False),
+    "a group's type checks": (contexts.no_type_checks, False),
+    "casting inputs": (inputs.cast, True),
+    "hooking inputs": (inputs.hook, True),
+    "listing shards": (fsdp_parameters.list_shards, False),
+    "copying shards in": (tensors.copy_shards_in, True),
+    "copying parameters out": (fsdp_parameters.copy_out, True),
+    "unsharding": (fsdp_parameters.unshard, False),
+    "resharding": (fsdp_parameters.reshard, False),
+    "copying gradients in": (tensors.copy_gradients_in, True),
+    "wrapping": (tensors.wrap, False),
 }
 
-served: dict[str, int] = collections.defaultdict(int)  # calls that did not go to torch, by leaf
-_switch = types.SimpleNamespace(on=False)  # for a leaf that someone still holds after `disable()`
-_overridden: set[str] = set()  # leaves that stand for a kernel, once someone has registered one for an `fsdp::` op
+installed: "dict[str, Leaf]" = {}  # by the last `enable()`
 
 
-def patches() -> Iterator[_torch.Patch]:
-    yield _switch, "on", True
+def patches(loop: "Loop") -> Iterator[_torch.Patch]:
     yield Library, "impl", _noticing_kernels(Library.impl)
-    _overridden.clear()
-    for name in LEAVES:
+    for earlier in installed.values():  # someone may still hold it
+        earlier.stands_aside = True
+    installed.clear()
+    for name, (ours, leaves_out_ops) in LEAVES.items():
         if contracts.holds(name):
-            owner, attribute = fsdp.CONTRACTS[name].place
+            contract = fsdp.CONTRACTS[name]
+            owner, attribute = contract.place
             stock = vars(owner)[attribute]
-            leaf = _in_front_of(stock, name)
+            is_patch = contracts.later_patches(contract)
+            installed[name] = loop.leaf(ours, stock, list(contract.behind), is_patch, leaves_out_ops)
+            leaf = _in_front_of(stock, installed[name])
             yield owner, attribute, _OpEntry(stock, leaf) if isinstance(stock, types.BuiltinFunctionType) else leaf
+    if "hooking inputs" in installed:  # torch would work this out for each call
+        yield fsdp.PostBackward.forward, "__signature__", inspect.signature(fsdp.PostBackward.forward)
 
 
 def _noticing_kernels(register: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,31 +61,23 @@ def _noticing_kernels(register: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(register)
     def impl(self: Library, *args: Any, **kwargs: Any) -> Any:
         if self.ns == "fsdp":
-            _overridden.update(name for name, contract in fsdp.CONTRACTS.items() if contract.op)
+            for name, leaf in installed.items():
+                leaf.stands_aside |= fsdp.CONTRACTS[name].op is not None
         return register(self, *args, **kwargs)
 
     return impl
 
 
-def _in_front_of(stock: Callable[..., Any], name: str) -> Callable[..., Any]:
-    ours, is_watched = LEAVES[name]
-    behind = contracts.snapshot(fsdp.CONTRACTS[name])
+def _in_front_of(stock: Callable[..., Any], native: "Leaf") -> Callable[..., Any]:
+    """A Python function, which binds as a method, and which Dynamo can read."""
+    call = native.call
 
     @functools.wraps(stock, updated=())
     def leaf(*args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and _switch.on and name not in _overridden and not is_watched():
-            for owner, read, functions in behind:
-                if read(owner) != functions:
-                    break
-            else:
-                result = ours(*args, **kwargs)
-                if result is not NotImplemented:
-                    served[name] += 1
-                    return result
-        return stock(*args, **kwargs)
+        return stock(*args, **kwargs) if is_dynamo_compiling() else call(args, kwargs)
 
     # Dynamo passes over torch's frames here, and would otherwise compile ours.
-    for function in (leaf, is_watched, _OpEntry.__call__):
+    for function in (leaf, _OpEntry.__call__):
         fsdp.skip_code(function.__code__)
     return leaf
 
