@@ -36,16 +36,18 @@ class ZeroForeignRows(NamedTuple):
         return rows
 
 
-def is_mask(placement: object) -> bool:
-    return isinstance(placement, Opaque) and type(placement.original) is _torch.MaskPartial
+def mask_in(placement: object) -> Any:
+    """torch's placement, or None if this is no mask."""
+    original = placement.original if isinstance(placement, Opaque) else None
+    return original if type(original) is _torch.MaskPartial else None
 
 
 def made_by(call: OpCall, plan: OpPlan) -> list[Any]:
     """The masks in the plan that no operand has."""
-    layouts = [*(spec and spec.layout for spec in plan.outputs), *plan.targets]
+    layouts = [*(spec.layout for spec in plan.outputs if spec), *plan.targets]
     given = _masks_in(spec.layout for spec in call.operands)
     return [mask for mask in _masks_in(layouts) if all(mask.original != other.original for other in given)]
 
 
 def _masks_in(layouts: Iterable[Layout | None]) -> list[Any]:
-    return [placement for layout in layouts if layout for placement in layout.placements if is_mask(placement)]
+    return [one for layout in layouts if layout for one in layout.placements if mask_in(one) is not None]

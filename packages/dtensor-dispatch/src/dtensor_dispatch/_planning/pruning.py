@@ -42,7 +42,7 @@ class Expansion:
     def __init__(
         self, expand: Callable[..., Any], mesh: _torch.DeviceMesh, schema: Any, rows: list[Any], options: dict[str, Any]
     ) -> None:
-        self._expand = lambda combination: expand(mesh, schema, _Combination(combination), **options)
+        self._expand: Callable[[Any], Any] = lambda chosen: expand(mesh, schema, _Combination(chosen), **options)
         self._mesh = mesh
         arguments = schema.args_strategy
         self._operands = arguments + schema.kwargs_strategy

@@ -37,7 +37,7 @@ class Listener(_torch.TorchDispatchMode):
     """Push it with `_torch.innermost_mode`. `is_alone` says that no other mode is active."""
 
     def __init__(self, inputs: Sequence[torch.Tensor], is_alone: bool = False) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._is_alone = is_alone
         self._lines: list[Line] = []
         self._numbers: Any = WeakIdKeyDictionary()  # by tensor

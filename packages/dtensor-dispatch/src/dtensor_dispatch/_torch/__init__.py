@@ -8,7 +8,7 @@ import copy
 import operator
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch._dynamo.external_utils import call_backward
@@ -380,10 +380,10 @@ def always_searches_paths() -> bool:
     return bool(redistribution._FORCE_MIN_COST_REDISTRIBUTION_PLAN)
 
 
-def localise_indices(placement: Any, indices: torch.Tensor, start: int, length: int) -> Any:
+def localise_indices(placement: Any, indices: torch.Tensor, start: int, length: int) -> torch.Tensor:
     mask, own = placement._mask_tensor(indices, start, length)
     placement.mask_buffer.materialize_mask(mask)
-    return own
+    return cast(torch.Tensor, own)
 
 
 def use_up_mask(placement: Any, rows: torch.Tensor) -> None:

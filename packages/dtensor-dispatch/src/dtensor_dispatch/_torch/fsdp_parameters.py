@@ -15,6 +15,7 @@ _SHARDED, _UNSHARDED = ShardedState.SHARDED, ShardedState.UNSHARDED
 _SWITCHING = ("to_sharded", "to_unsharded", "_setattr_on_modules", "free_unsharded_param", "free_all_gather_outputs")
 _ALLOCATING = ("init_all_gather_outputs", "alloc_all_gather_outputs")
 _TARGET = "_dtensor_dispatch_target"  # of an all-gather output, so that the two die together
+_USUAL_SETATTR: Any = nn.Module.__setattr__
 _DEFAULT_COPY = getattr(copies, "_default_all_gather_output_fn", None)
 
 
@@ -33,7 +34,7 @@ def _registry_of(parameter: Any) -> dict[str, Any] | None:
         return None
     info = parameter._module_info
     module = info.module
-    is_usual = not info.shared_modules and type(module).__setattr__ is nn.Module.__setattr__
+    is_usual = not info.shared_modules and type(module).__setattr__ is _USUAL_SETATTR
     return module._parameters if is_usual else None
 
 

@@ -102,7 +102,7 @@ def goes_straight(source: DTensorSpec) -> bool:
 
 
 def has_known_fields(finder: Any) -> bool:
-    return vars(finder).keys() == {*_HISTORY, *_OTHER_FIELDS}
+    return bool(vars(finder).keys() == {*_HISTORY, *_OTHER_FIELDS})
 
 
 def history(finder: Any) -> Hashable:

@@ -38,10 +38,10 @@ class Steps:
     def change(self, source: Placement, target: Placement, axis: Axis, whole: list[int]) -> None:
         """`whole` is the shape of what the ranks along `axis` hold together."""
         match source, target:
-            case Opaque(original=mask), Replicate() | Shard() | StridedShard() if masks.is_mask(source):
+            case Opaque(), Replicate() | Shard() | StridedShard() if (mask := masks.mask_in(source)) is not None:
                 self.steps.append(Step(None, (), function=masks.ZeroForeignRows(mask)))
                 self.change(Partial(mask.reduce_op), target, axis, whole)
-            case Replicate(), Opaque(original=mask) if masks.is_mask(target):
+            case Replicate(), Opaque() if (mask := masks.mask_in(target)) is not None:
                 rows = chunk(mask.offset_shape[mask.offset_dim], axis.size, axis.rank)
                 self.steps.append(Step(None, (), function=masks.Localise(mask, *rows)))
             case Opaque(original=norm), Replicate() | Shard():

@@ -20,7 +20,7 @@ class HandlerPlan(NamedTuple):
 
     @property
     def output_fields(self) -> list[SpecFields | None]:
-        return [spec and specs.fields_of(spec) for spec in self.outputs]
+        return [None if spec is None else specs.fields_of(spec) for spec in self.outputs]
 
 
 def listen(
@@ -36,11 +36,10 @@ def listen(
     returned = tuple(next((i for i, value in enumerate(arguments) if value is result), -1) for result in results)
     outputs: list[Spec | None] = []
     for result, argument in zip(results, returned, strict=True):
-        spec = None
-        if isinstance(result, _torch.DTensor) and argument < 0:
-            spec = specs.identify(_torch.spec_of(result))
-            if isinstance(spec, str) or result.device_mesh is not mesh:
-                return results, None
+        is_new = isinstance(result, _torch.DTensor) and argument < 0
+        spec = specs.identify(_torch.spec_of(result)) if is_new else None
+        if isinstance(spec, str) or (is_new and result.device_mesh is not mesh):
+            return results, None
         outputs.append(spec)
     return results, script and HandlerPlan(script, tuple(outputs), returned)
 

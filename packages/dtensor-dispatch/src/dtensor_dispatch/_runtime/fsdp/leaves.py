@@ -77,8 +77,8 @@ def _in_front_of(stock: Callable[..., Any], native: "Leaf") -> Callable[..., Any
         return stock(*args, **kwargs) if is_dynamo_compiling() else call(args, kwargs)
 
     # Dynamo passes over torch's frames here, and would otherwise compile ours.
-    for function in (leaf, _OpEntry.__call__):
-        fsdp.skip_code(function.__code__)
+    fsdp.skip_code(leaf.__code__)  # type: ignore[attr-defined]
+    fsdp.skip_code(_OpEntry.__call__.__code__)
     return leaf
 
 
