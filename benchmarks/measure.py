@@ -4,6 +4,7 @@ Alone, it uses torch's fake process group, so that collectives take no time. Und
 torchrun, it times whole steps on real gloo ranks.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -23,6 +24,7 @@ from cases import SUITES, Case, Work, sharded
 
 ROUNDS = 5
 ROUND_SECONDS = 0.05
+FEWEST_CALLS = 4
 GPU_CALLS = 5
 # Suites with a module of their own, which may need more than torch: its name, the device and the number of ranks.
 MODULES = {
@@ -44,10 +46,11 @@ def seconds(work: Work, calls: int) -> float:
 
 def warm_time(work: Work) -> float:
     seconds(work, 2)
+    gc.collect()  # or the garbage of planning is collected during a warm call
     if torch.cuda.is_initialized():
         return seconds(work, GPU_CALLS)
     # Ranks must make the same number of calls.
-    calls = 2 if dist.get_backend() == "gloo" else max(1, int(ROUND_SECONDS / seconds(work, 1)))
+    calls = 2 if dist.get_backend() == "gloo" else max(FEWEST_CALLS, int(ROUND_SECONDS / seconds(work, 1)))
     return seconds(work, calls)
 
 

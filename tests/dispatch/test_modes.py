@@ -12,9 +12,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.experimental import local_map
 from torch.utils._debug_mode import DebugMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import dtensor_dispatch
@@ -210,3 +211,17 @@ def test_what_one_mode_made_of_a_redistribution_is_not_shown_to_another(line):
     assert [run(Watching), run(Unwrapping)] == expected and expected[0] != expected[1]
     with replayed():
         run(Watching)
+
+
+@pytest.mark.parametrize("result", [lambda x: x.sin(), lambda x: (x.sin(),), lambda x: [x.sin()]])
+@pytest.mark.parametrize("given", [Shard(0), Partial(), Replicate()], ids=str)
+def test_local_map_shows_a_mode_what_stock_does(line, given, result):
+    mapped = local_map(result, [Replicate()], ([Replicate()],), redistribute_inputs=True)
+    x = put(GRID, line, given).requires_grad_()
+
+    def run():
+        [y] = tree_leaves(mapped(x))
+        return y, torch.autograd.grad(y, x, y.detach())
+
+    assert_same_as_stock(lambda: watched(run))
+    assert hits()["local_map"] == 1

@@ -35,8 +35,15 @@ def unwrapped(fn: Any) -> Any:
 
 
 def _disable(hook: Callable[..., Any]) -> Any:
-    is_method = type(hook) is types.FunctionType and hook.__closure__ is None  # a closure may hold a model
-    return _kept_disabled(hook) if is_method else _disabled(hook)
+    return _kept_disabled(hook) if _holds_nothing(hook) else _disabled(hook)
+
+
+def _holds_nothing(function: Any) -> bool:
+    """True of a method, also behind a decorator. Any other closure may hold a model."""
+    if type(function) is not types.FunctionType:
+        return False
+    cells, inner = function.__closure__, vars(function).get("__wrapped__")
+    return cells is None or (len(cells) == 1 and cells[0].cell_contents is inner and _holds_nothing(inner))
 
 
 def _disabled(hook: Callable[..., Any]) -> Any:

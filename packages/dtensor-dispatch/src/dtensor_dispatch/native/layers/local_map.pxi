@@ -18,14 +18,12 @@ cdef object answer_local_map(Shortcut shortcut, no_subject, no_argument, ReadCal
     for i in range(len(<tuple>call.keywords) if call.keywords else 0):
         kwargs[(<tuple>call.keywords)[i]] = <object>call.arguments[count + i]
 
-    first = reason = None
-    if observed():
-        reason = reason_observed()
-    elif bypassed_by_layers.any_patched():
+    first, reason = None, reason_against_observers()
+    if reason is None and bypassed_by_layers.any_patched():
         reason = PATCHED
-    elif bound > 6 and <object>call.arguments[6] is not False:
+    if reason is None and bound > 6 and <object>call.arguments[6] is not False:
         reason = "spmd_types is on"
-    elif not (kwargs and kwargs.keys() & shortcut.parameters):
+    if reason is None and not (kwargs and kwargs.keys() & shortcut.parameters):
         first = first_dtensor_if_usual(args, placements, grad_placements, <object>call.arguments[5] is True)
     if first is None:
         local_map_counters.take_apart(reason or "the arguments are nested, unusual or not valid")
