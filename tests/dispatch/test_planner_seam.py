@@ -41,7 +41,8 @@ def test_the_stub_has_the_modules_functions():
 def test_the_stub_has_every_member_of_a_class_and_no_other(name):
     loop = state.installed.loop
     shortcut = state.installed.patches._shortcuts[0]
-    instance = {"Loop": loop, "Counters": loop.all_counters()[0], "Shortcut": shortcut}[name]
+    leaf = loop.leaf(abs, abs, [], None, False)
+    instance = {"Loop": loop, "Counters": loop.all_counters()[0], "Shortcut": shortcut, "Leaf": leaf}[name]
     methods = {node.name: node for node in STUB[name].body if isinstance(node, ast.FunctionDef)}
     attributes = {node.target.id: node.annotation for node in STUB[name].body if isinstance(node, ast.AnnAssign)}
     if constructor := methods.pop("__init__", None):
