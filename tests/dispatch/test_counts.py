@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import dtensor_dispatch
-from support.dtensors import GRID, UNPLANNED, counts, declined, put, unplanned
+from support.dtensors import GRID, RELEASE, UNPLANNED, counts, declined, put, unplanned
 
 HIT, MISS, FALLBACK = (1, 0, 0), (0, 1, 0), (0, 0, 1)
 
@@ -39,16 +39,21 @@ def runs_dtensors_python(call):
 
 
 @pytest.mark.parametrize(
-    "move",
-    [lambda x: x.redistribute(placements=[Replicate()]), lambda x: x.full_tensor(), lambda x: x.softmax(0)],
+    "move, is_priced",
+    [
+        (lambda x: x.redistribute(placements=[Replicate()]), False),
+        (lambda x: x.full_tensor(), False),
+        (lambda x: x.softmax(0), RELEASE > (2, 13)),  # later rules offer several ways, and torch picks by cost
+    ],
     ids=["redistribute", "full_tensor", "op"],
 )
-def test_a_redistribution_at_a_new_size_is_a_resized_hit(line, move):
+def test_a_redistribution_at_a_new_size_is_a_resized_hit_unless_torch_prices_it(line, move, is_priced):
     for rows in (6, 10, 14):
         call = functools.partial(move, DTensor.from_local(torch.ones(rows, 3), line, [Shard(0)]))
         counts()
         call()
-        assert dtensor_dispatch.stats().resized == (rows > 6) and counts() == (HIT if rows > 6 else MISS)
+        is_resized = rows > 6 and not is_priced
+        assert dtensor_dispatch.stats().resized == is_resized and counts() == (HIT if is_resized else MISS)
         assert not runs_dtensors_python(call) and counts() == HIT
 
 
