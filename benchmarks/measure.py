@@ -44,6 +44,11 @@ def seconds(work: Work, calls: int) -> float:
     return (time.perf_counter() - began) / calls
 
 
+def cold_time(work: Work) -> float:
+    gc.collect()  # or one variant pays for the garbage of another
+    return seconds(work, 1)
+
+
 def warm_time(work: Work) -> float:
     seconds(work, 2)
     gc.collect()  # or the garbage of planning is collected during a warm call
@@ -62,9 +67,7 @@ def measure(case: Case) -> dict[str, float]:
     for _ in range(1 if case.calls else ROUNDS):
         for variant, times in samples.items():
             dtensor_dispatch.enable(strict=True) if variant == "ours" else dtensor_dispatch.disable()
-            times += (
-                [seconds(works[variant], 1) for _ in range(case.calls)] if case.calls else [warm_time(works[variant])]
-            )
+            times += [cold_time(works[variant]) for _ in range(case.calls or 0)] or [warm_time(works[variant])]
     dtensor_dispatch.disable()
     return {variant: 1e6 * statistics.median(times) for variant, times in samples.items()}
 

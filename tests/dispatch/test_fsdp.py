@@ -2,19 +2,20 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import gc
 import json
+import sys
+import types
 import warnings
 import weakref
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch._dynamo.testing import CompileCounter
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.profiler import ExecutionTraceObserver, profile
@@ -25,101 +26,14 @@ import dtensor_dispatch
 from dtensor_dispatch._runtime.fsdp import contracts, leaves
 from dtensor_dispatch._torch import fsdp
 from dtensor_dispatch._torch.fsdp_sources import CHECKED
-from support.dtensors import RELEASE, assert_as_stock, describe, on_stock
+from support.dtensors import RELEASE, assert_as_stock, on_stock
+from support.fsdp import Box, Model, batch, make_model, step, train
 from support.ranks import on_ranks
 
 RELEASE_NAME = ".".join(map(str, RELEASE))
 IN_THIS_RELEASE = {name for name, found in CHECKED.items() if RELEASE_NAME in " ".join(found.values()).split()}
 USUAL = IN_THIS_RELEASE - {"a state's type checks", "a group's type checks"}  # which depend on what is installed
 HALF = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-
-
-@dataclasses.dataclass
-class Box:
-    value: torch.Tensor
-
-
-class Block(nn.Module):
-    """No size divides evenly but that of `up`'s output, and `gain` leaves a rank with nothing."""
-
-    def __init__(self):
-        super().__init__()
-        self.up, self.down, self.gain = nn.Linear(5, 8), nn.Linear(8, 5), nn.Parameter(torch.ones(1))
-
-    def forward(self, x, shift=0.5, *, scale=None):
-        shift = shift.value if isinstance(shift, Box) else shift
-        return self.down(self.up(x + shift).relu()) * self.gain * (1 if scale is None else scale)
-
-
-class Model(nn.Module):
-    def __init__(self, call):
-        super().__init__()
-        self.blocks, self.head, self.call = nn.ModuleList([Block(), Block()]), nn.Linear(5, 5), call
-
-    def forward(self, x):
-        for block in self.blocks:
-            x = self.call(block, x)
-        return self.head(x).sin()
-
-
-def make_model(mesh, before=None, call=lambda block, x: block(x), **options):
-    torch.manual_seed(0)
-    model = Model(call)
-    if before:
-        before(model)
-    for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh, **options)
-    return model
-
-
-def batch():
-    return (torch.randn(3, 5) + dist.get_rank()).requires_grad_()
-
-
-def step(model):
-    x = batch()
-    loss = model(x).float().sum()
-    loss.backward()
-    return loss.detach(), x.grad
-
-
-def memory_of(model):
-    """The version and the bytes held of each gathered parameter."""
-    states = [module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule)]
-    parameters = [parameter for state in states for parameter in state._fsdp_param_group.fsdp_params]
-    return [(out._version, out.untyped_storage().nbytes()) for one in parameters for out in one.all_gather_outputs]
-
-
-@contextlib.contextmanager
-def fsdp_collectives(log):
-    def noting(name, collective, *args, group, **kwargs):
-        *_, source = tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-        buffers = [(tensor.shape, tensor.dtype, tensor.is_inference() or tensor._version) for tensor in tensors]
-        log.append((name, dist.get_process_group_ranks(group), buffers, source.tolist()))
-        return collective(*args, group=group, **kwargs)
-
-    names = [
-        "all_gather_into_tensor",
-        "all_gather_single",
-        "reduce_scatter_tensor",
-        "reduce_scatter_single",
-        "all_reduce",
-    ]
-    found = {name: functools.partial(noting, name, getattr(dist, name)) for name in names if hasattr(dist, name)}
-    with mock.patch.multiple(dist, **found):
-        yield
-
-
-def train(model, each_step=lambda model, index: step(model)):
-    optimizer, log = torch.optim.SGD(model.parameters(), lr=0.1), []
-    model.head.register_forward_hook(lambda *_: log.append(memory_of(model)))
-    with fsdp_collectives(log):
-        for index in range(3):
-            log.append(each_step(model, index))
-            log.append([describe([parameter.grad for parameter in model.parameters()]), memory_of(model)])
-            optimizer.step()
-            optimizer.zero_grad()
-    return log, list(model.parameters())
 
 
 @contextlib.contextmanager
@@ -406,3 +320,17 @@ def test_a_kernel_that_is_registered_later_is_called(line):
         with served(["ranges"], never=["copying parameters out"]):
             step(model)
     assert calls
+
+
+@pytest.mark.skipif("a state's type checks" not in IN_THIS_RELEASE, reason="this FSDP2 pauses no type checker")
+@pytest.mark.parametrize("is_checking", [False, True])
+def test_a_type_checker_is_paused_only_if_it_is_checking(line, monkeypatch, is_checking):
+    pause = mock.Mock(side_effect=contextlib.nullcontext)
+    model = make_model(line)
+    step(model)
+    checker = types.SimpleNamespace(is_type_checking=lambda: is_checking, no_typecheck=pause)
+    monkeypatch.setitem(sys.modules, "spmd_types", checker)
+    monkeypatch.setattr(dist, "_spmd_types_available", True)
+    before = leaves.installed["a state's type checks"].served
+    step(model)
+    assert pause.called == is_checking == (leaves.installed["a state's type checks"].served == before)

@@ -12,7 +12,7 @@ from torch.distributed.tensor._redistribute import use_min_cost_redistribution_p
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import dtensor_dispatch
-from dtensor_dispatch import _torch
+from dtensor_dispatch._torch import rules
 from support.dtensors import agrees_with_stock, assert_as_stock, counts, put, replayed
 from support.ranks import on_ranks
 
@@ -80,7 +80,7 @@ def test_new_sizes_give_stocks_values(mesh):
 
 
 def test_an_op_redistributes_a_new_size_without_the_planner(square):
-    with mock.patch.object(_torch, "transforms", wraps=_torch.transforms) as planner:
+    with mock.patch.object(rules, "transforms", wraps=rules.transforms) as planner:
         for rows in (8, 12, 20):
             assert_as_stock(put(torch.ones(rows, 4), square, Partial(), Shard(0)).sin, values=False)
     assert planner.call_count == 1

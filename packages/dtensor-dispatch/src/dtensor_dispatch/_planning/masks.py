@@ -5,16 +5,19 @@ takes the mask out and zeroes those rows. Both steps stay torch's own code.
 """
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from .. import _torch
 from .._core import Layout, Opaque
+from .._torch import rules
 from .records import OpCall, OpPlan
 
 
-class Localise(NamedTuple):
+@dataclass(frozen=True)
+class Localise:
     """The step that turns indices into this rank's own, and leaves the mask."""
 
     placement: Any
@@ -22,16 +25,17 @@ class Localise(NamedTuple):
     length: int
 
     def __call__(self, indices: torch.Tensor) -> torch.Tensor:
-        return _torch.localise_indices(self.placement, indices, self.start, self.length)
+        return rules.localise_indices(self.placement, indices, self.start, self.length)
 
 
-class ZeroForeignRows(NamedTuple):
+@dataclass(frozen=True)
+class ZeroForeignRows:
     """The step before the reduction."""
 
     placement: Any
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
-        _torch.use_up_mask(self.placement, rows)
+        rules.use_up_mask(self.placement, rows)
         torch.autograd.graph.increment_version(rows)  # steps run below the kernels that would
         return rows
 

@@ -133,7 +133,7 @@ class Step(NamedTuple):
     is_view: bool = False
     is_collective: bool = False
     unless_contiguous: bool = False  # it is skipped for a contiguous tensor
-    function: Any = None  # from a tensor to a tensor
+    function: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
 class RedistributePlan(NamedTuple):

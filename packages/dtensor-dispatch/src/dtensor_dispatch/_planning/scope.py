@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _torch
-from .._torch import strategies
+from .._torch import rules, strategies
 from . import prices
 from .pruning import Expansion, Pruning, total_cost
 
@@ -41,10 +41,10 @@ def planning(exhaustive: bool = False) -> Iterator[Scope]:
 
 def patches() -> Iterator[_torch.Patch]:
     """Removable once torch bounds these caches, and says whether a strategy won on cost."""
-    for owner, name, uncached in _torch.caches_behind_planning():
+    for owner, name, uncached in rules.caches_behind_planning():
         bypass = _bypassing(getattr(owner, name), _path_finder if uncached is strategies.PathFinder else uncached)
         yield owner, name, staticmethod(bypass) if isinstance(owner, type) else bypass
-    yield *_torch.STRATEGY_CHOOSER, _watching(getattr(*_torch.STRATEGY_CHOOSER))
+    yield *rules.STRATEGY_CHOOSER, _watching(getattr(*rules.STRATEGY_CHOOSER))
     for owner, name in strategies.EXPANDERS:
         if strategies.is_torchs(expand := getattr(owner, name)):
             yield owner, name, _pruning(expand)
@@ -78,7 +78,7 @@ def _pruning(expand: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(expand)
     def call(*args: Any, **options: Any) -> Any:
         pruning = _current.scope and _current.scope.pruning
-        if pruning and len(args) == 3 and type(args[2]) is list and not _torch.has_foreign_rule(args[1].op):
+        if pruning and len(args) == 3 and type(args[2]) is list and not rules.has_foreign_rule(args[1].op):
             with planning():  # so that if torch must list them all after all, its path finders have seen nothing yet
                 shortlist = pruning.shorten(Expansion(expand, args[0], args[1], args[2], options))
             if shortlist is not None:

@@ -12,6 +12,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch
+from .._torch import rules
 
 aten: Any = torch.ops.aten
 
@@ -34,7 +35,7 @@ class Script(NamedTuple):
 
 
 class Listener(_torch.TorchDispatchMode):
-    """Push it with `_torch.innermost_mode`. `is_alone` says that no other mode is active."""
+    """Push it with `rules.innermost_mode`. `is_alone` says that no other mode is active."""
 
     def __init__(self, inputs: Sequence[torch.Tensor], is_alone: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -52,7 +53,7 @@ class Listener(_torch.TorchDispatchMode):
         if _torch.DTensor in types:
             return NotImplemented  # its local ops come back here
         keywords = kwargs or {}
-        if _torch.is_inferring_shapes():
+        if rules.is_inferring_shapes():
             return op(*args, **keywords)
         line = self._line_for(op, args, keywords)
         result = op(*args, **keywords)

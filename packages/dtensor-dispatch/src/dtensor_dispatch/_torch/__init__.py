@@ -4,11 +4,10 @@ The native module is handed this module at install. The others here have the nam
 """
 
 import contextlib
-import copy
 import operator
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import torch
 from torch._dynamo.external_utils import call_backward
@@ -25,10 +24,7 @@ from torch.distributed.tensor import (
     Partial,
     Replicate,
     Shard,
-    _collective_utils,
     _random,
-    _sharding_prop,
-    _utils,
 )
 from torch.distributed.tensor import _api as tensor_api
 from torch.distributed.tensor import _dispatch as op_dispatch
@@ -69,7 +65,8 @@ __all__ = [
 ]
 
 Op: TypeAlias = torch._ops.OpOverload
-Patch = tuple[object, str, object]  # an owner, the name of its attribute, and a new value
+Place = tuple[Any, str]  # an owner, and the name of its attribute
+Patch = tuple[object, str, object]  # the same, and a new value
 
 RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
 
@@ -221,6 +218,10 @@ def trace_like_stock_from_local(ours: Callable[..., Any], stock: Callable[..., A
             handlers[ours] = handlers[stock]
 
 
+def places(owner: object, names: str) -> list[Place]:
+    return [(owner, name) for name in names.split()]
+
+
 def schema_of(op: Op) -> Any:
     return op._schema
 
@@ -241,13 +242,6 @@ def dispatch_rules(op: Op) -> dict[type, Any]:
 def node_class(function: Any) -> Any:
     """The class of the `ctx` of an autograd function, which is also its node in the graph."""
     return function._backward_cls
-
-
-def global_shape_and_stride(
-    local: torch.Tensor, mesh: DeviceMesh, placements: Any
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    shape, stride = _utils.compute_global_tensor_info(local, mesh, placements)
-    return tuple(shape), tuple(stride)
 
 
 def works_on_lists(name: str) -> bool:
@@ -286,118 +280,6 @@ def functional_collectives() -> Iterator[Op]:
 
 
 @contextlib.contextmanager
-def innermost_mode(mode: TorchDispatchMode) -> Iterator[None]:
-    """Unlike `with mode`, this leaves alone the flags that all threads share."""
-    torch._C._push_on_torch_dispatch_stack(mode)
-    try:
-        yield
-    finally:
-        torch._C._pop_torch_dispatch_stack(None)
-
-
-def may_change_placements_in_place(op: Op) -> bool:
-    """Before 2.13, any other op raises if it would."""
-    if RELEASE >= (2, 13):
-        return True
-    return op in dispatcher._squeeze_inplace_ops if RELEASE == (2, 12) else op is torch.ops.aten.squeeze_.dim
-
-
-def rule_module(op: Op) -> str | None:
-    """The module that defines the op's sharding rule, or None if it has no rule."""
-    for table in RULE_TABLES:
-        if (rule := getattr(propagator, table).get(op)) is not None:
-            return str(getattr(getattr(rule, "func", rule), "__module__", ""))
-    return None
-
-
-def has_foreign_rule(op: Op) -> bool:
-    module = rule_module(op)
-    return module is not None and not module.startswith("torch.distributed.tensor._ops")
-
-
-def op_schema(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpSchema:
-    info = propagator.op_to_schema_info.get(op) or propagator.op_to_schema_info_for_single_dim_strategy.get(op)
-    return OpSchema(op, args, kwargs, schema_info=info)
-
-
-def with_fake_arguments(schema: OpSchema, mode: FakeTensorMode) -> OpSchema:
-    """Call this outside the mode. Under it, making each operand costs as much as inferring a simple op."""
-
-    def fake(value: Any) -> Any:
-        if isinstance(value, DTensorSpec) and (meta := value.tensor_meta):
-            blank = torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="meta")
-            return mode.fake_tensor_converter.from_meta_and_device(mode, blank, torch.device(value.mesh.device_type))
-        return type(value)(map(fake, value)) if type(value) in (list, tuple) else value
-
-    prepared, arguments = copy.copy(schema), fake(tuple(schema.args_schema))
-    vars(prepared)["gen_fake_args"] = lambda: arguments
-    return prepared
-
-
-def private_propagator(infer: Callable[..., Any], inner: Callable[..., Any]) -> Any:
-    """A propagator with torch's rules and none of its caches.
-
-    `infer(stock, schema)` gives output metadata, and `inner(stock, schema)` answers
-    for the parts of a decomposed op. `stock` is torch's uncached way to do each.
-    """
-    own = copy.copy(propagator)
-    stock_infer, stock_propagate = own._propagate_tensor_meta_non_cached, own.propagate_op_sharding_non_cached
-    own._propagate_tensor_meta_non_cached = own._propagate_tensor_meta = lambda schema: infer(stock_infer, schema)
-    own.propagate_op_sharding = lambda schema: inner(stock_propagate, schema)
-    if RELEASE >= (2, 12):  # before, the propagator is an argument of each call
-        own.decomp_strategy = copy.copy(own.decomp_strategy)
-        own.decomp_strategy.sharding_prop = own
-    return own
-
-
-def caches_behind_planning() -> Iterator[tuple[object, str, Callable[..., Any]]]:
-    """torch's unbounded caches that planning reaches: owner, name, and the function without the cache."""
-    topology: Any = _collective_utils.MeshTopoInfo
-    yield redistribution, "_gen_transform_infos", redistribution._gen_transform_infos_non_cached
-    yield redistribution, "get_redistribute_planner", redistribution.DTensorRedistributePlanner
-    yield topology, "build_from_mesh", topology.build_from_mesh.__wrapped__
-
-
-STRATEGY_CHOOSER = (_sharding_prop, "_select_min_cost_strategy")
-
-
-def transforms(source: DTensorSpec, target: DTensorSpec) -> list[Any]:
-    """The changes of one placement at a time by which torch goes from `source` to `target`."""
-    return redistribution._gen_transform_infos_non_cached(source, target)
-
-
-def resized_transform(transform: Any, shape: list[int]) -> Any:
-    return type(transform)(transform.mesh_dim, transform.src_dst_placements, shape)
-
-
-def merge_transforms(found: list[Any], source: DTensorSpec, target: DTensorSpec) -> list[Any]:
-    """With one collective on a flattened mesh in place of several, where torch does that."""
-    return redistribution._optimize_transform_infos(found, source.mesh, source.placements, target.placements)
-
-
-def always_searches_paths() -> bool:
-    """Whether torch has been told to find every route by its cost."""
-    return bool(redistribution._FORCE_MIN_COST_REDISTRIBUTION_PLAN)
-
-
-def localise_indices(placement: Any, indices: torch.Tensor, start: int, length: int) -> torch.Tensor:
-    mask, own = placement._mask_tensor(indices, start, length)
-    placement.mask_buffer.materialize_mask(mask)
-    return cast(torch.Tensor, own)
-
-
-def use_up_mask(placement: Any, rows: torch.Tensor) -> None:
-    if placement.mask_buffer.data is None:
-        raise AssertionError("the result of a lookup in a sharded table can be reduced only once")  # stock's class
-    placement.mask_buffer.apply_mask(rows)
-    placement.mask_buffer.release_mask()
-
-
-def is_inferring_shapes() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-
-
-@contextlib.contextmanager
 def mesh_without_peers() -> Iterator[DeviceMesh]:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -406,25 +288,6 @@ def mesh_without_peers() -> Iterator[DeviceMesh]:
         yield DeviceMesh("cpu", [0, 1])
     finally:
         torch.distributed.destroy_process_group()
-
-
-def norm_order(placement: Any) -> Any:
-    """Of a partial norm."""
-    return placement.norm_type
-
-
-def reduces_norms_in_float() -> bool | None:
-    """Whether a half-precision norm is widened for its reduction and narrowed after. None if only one is so."""
-    norm = _math_ops._NormPartial
-    widens, narrows = (
-        "float" in norm._pre_reduce_transform.__code__.co_names,
-        "to" in norm._reduce_value.__code__.co_names,
-    )
-    return widens if widens == narrows else None
-
-
-def group_name(mesh: DeviceMesh, mesh_dim: int) -> str:
-    return mesh._dim_group_names[mesh_dim]
 
 
 # What the native shortcuts read.

@@ -1,6 +1,7 @@
 """The private names that FSDP2's leaves use, and the contract of each leaf."""
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group as groups
 from torch.distributed.fsdp._fully_shard import _fsdp_state as states
 from torch.distributed.tensor import DTensor
 
-Place = tuple[Any, str]  # an owner, and the name of its attribute
+from . import Place, places
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 Group: Any = groups.FSDPParamGroup
@@ -32,8 +33,11 @@ apply_to_tensors: Any = vars(states)["_apply_to_tensors"]
 
 
 def has_no_type_checker() -> bool:
-    """Whether torch has looked for spmd_types, and not found it."""
-    return vars(torch.distributed).get("_spmd_types_available") is False
+    """Whether torch has looked for spmd_types and not found it, or it is checking nothing on this thread."""
+    if vars(torch.distributed).get("_spmd_types_available") is False:
+        return True
+    is_checking = getattr(sys.modules.get("spmd_types"), "is_type_checking", None)
+    return is_checking is not None and not is_checking()
 
 
 def policy_of(state: Any) -> Any:
@@ -64,54 +68,50 @@ class Contract(NamedTuple):
     op: str | None = None  # whose kernel the leaf stands for
 
 
-def _places(owner: object, names: str) -> list[Place]:
-    return [(owner, name) for name in names.split()]
-
-
 def _packet(name: str) -> Place:
     hasattr(torch.ops.fsdp, name)  # the first lookup makes it an attribute
     return torch.ops.fsdp, name
 
 
-_RANGES = _places(profiler.record_function, "__init__ __enter__ __exit__")
-_SETTING = [*_places(Parameter, "_setattr_on_modules"), *_places(parameters, "unsafe_setattr_param")]
-_TYPE_CHECKER = _places(torch.distributed, "_is_spmd_types_available")
+_RANGES = places(profiler.record_function, "__init__ __enter__ __exit__")
+_SETTING = [*places(Parameter, "_setattr_on_modules"), *places(parameters, "unsafe_setattr_param")]
+_TYPE_CHECKER = places(torch.distributed, "_is_spmd_types_available")
 
 CONTRACTS = {
     "ranges": Contract((groups, "record_function"), _RANGES),
-    "disabling Dynamo": Contract((decorators, "DisableContext"), _places(DisableContext, "__init__ __call__")),
-    "finding a hook": Contract((decorators, "innermost_fn"), _places(eval_frame, "_static_getattr")),
+    "disabling Dynamo": Contract((decorators, "DisableContext"), places(DisableContext, "__init__ __call__")),
+    "finding a hook": Contract((decorators, "innermost_fn"), places(eval_frame, "_static_getattr")),
     "a state's type checks": Contract((states, "_spmd_no_typecheck"), _TYPE_CHECKER),
     "a group's type checks": Contract((groups, "_spmd_no_typecheck"), _TYPE_CHECKER),
     "casting inputs": Contract(
         (states.FSDPState, "_cast_forward_inputs"),
-        [*_RANGES, (torch.profiler, "record_function"), *_places(states, "_apply_to_tensors _cast_fp_tensor")],
+        [*_RANGES, (torch.profiler, "record_function"), *places(states, "_apply_to_tensors _cast_fp_tensor")],
     ),
     "hooking inputs": Contract(
         (Group, "_register_post_backward_hook"),
         [
-            *_places(groups, "collect_grad_tensors replace_grad_tensors RegisterPostBackwardFunction"),
-            *_places(walks, "_collect_grad_tensors _replace_grad_tensors"),
-            *_places(PostBackward, "apply forward"),
+            *places(groups, "collect_grad_tensors replace_grad_tensors RegisterPostBackwardFunction"),
+            *places(walks, "_collect_grad_tensors _replace_grad_tensors"),
+            *places(PostBackward, "apply forward"),
             (Function, "apply"),
         ],
     ),
     "listing shards": Contract(
         (copies, "_get_param_all_gather_inputs"),
-        [*_places(Parameter, "all_gather_inputs _sharded_local_tensor"), (parameters, "_to_dtype_if_needed")],
+        [*places(Parameter, "all_gather_inputs _sharded_local_tensor"), (parameters, "_to_dtype_if_needed")],
     ),
     "copying shards in": Contract(
         (torch.ops.fsdp.all_gather_copy_in, "_op"),
-        [*_places(copies, "all_gather_copy_in_cuda all_gather_copy_in_default"), (torch, "_foreach_copy_")],
+        [*places(copies, "all_gather_copy_in_cuda all_gather_copy_in_default"), (torch, "_foreach_copy_")],
         "fsdp::all_gather_copy_in",
     ),
     "copying parameters out": Contract(
         (groups, "foreach_all_gather_copy_out"),
         [
-            *_places(copies, "split_with_sizes_copy _wait_all_gather _default_all_gather_output_fn _get_device_handle"),
+            *places(copies, "split_with_sizes_copy _wait_all_gather _default_all_gather_output_fn _get_device_handle"),
             _packet("split_with_sizes_copy"),
-            *_places(Parameter, "init_all_gather_outputs alloc_all_gather_outputs all_gather_output_layouts"),
-            *_places(parameters, "alloc_storage _get_all_gather_output_layout"),
+            *places(Parameter, "init_all_gather_outputs alloc_all_gather_outputs all_gather_output_layouts"),
+            *places(parameters, "alloc_storage _get_all_gather_output_layout"),
         ],
         "fsdp::split_with_sizes_copy",
     ),
@@ -123,7 +123,7 @@ CONTRACTS = {
         (Group, "_to_sharded"),
         [
             *_SETTING,
-            *_places(Parameter, "to_sharded free_unsharded_param free_all_gather_outputs"),
+            *places(Parameter, "to_sharded free_unsharded_param free_all_gather_outputs"),
             (parameters, "free_storage"),
         ],
     ),
@@ -132,5 +132,5 @@ CONTRACTS = {
         [(copies, "chunk_cat"), _packet("chunk_cat"), (torch, "_chunk_cat")],
         "fsdp::chunk_cat",
     ),
-    "wrapping": Contract((parameters, "_from_local_no_grad"), _places(DTensor, "__new__ __init__")),
+    "wrapping": Contract((parameters, "_from_local_no_grad"), places(DTensor, "__new__ __init__")),
 }

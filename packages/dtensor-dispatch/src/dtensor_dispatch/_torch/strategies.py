@@ -12,16 +12,14 @@ from torch.distributed.tensor._ops import utils as rule_tools
 
 from .._errors import PACKAGE
 from . import (
-    STRATEGY_CHOOSER,
     DeviceMesh,
     DTensorSpec,
     OpSchema,
     TensorMeta,
-    always_searches_paths,
-    op_schema,
     propagator,
     redistribution,
 )
+from .rules import STRATEGY_CHOOSER, always_searches_paths, op_schema
 
 __all__ = ["OpStrategy"]
 

@@ -11,7 +11,7 @@ import torch
 
 from ... import _torch
 from ..._core import Layout, Opaque, Partial, Placement, Replicate, Spec, StridedShard, bridge
-from ..._torch import StockContext
+from ..._torch import StockContext, rules
 from .. import specs
 from ..records import BoundaryBackward, BoundaryPlan, Redistribution
 
@@ -37,7 +37,7 @@ class FromLocalCall(NamedTuple):
         if len(placements) > 1:
             _torch.assert_no_mixed_partial_types(placements)
         if not shape and not stride:
-            shape, stride = _torch.global_shape_and_stride(local, mesh, placements)
+            shape, stride = rules.global_shape_and_stride(local, mesh, placements)
         if shape is None or stride is None:
             return BoundaryPlan(fallback_reason=INVALID)
         output = Spec(_layout(mesh, placements), shape, stride, bridge.dtype_from_torch(local.dtype))
@@ -135,7 +135,7 @@ class _ToLocalBackward:
             and _alike(local.shape, local.stride(), self.local_stride)
             and _alike(spec.shape, self.local_stride, spec.stride)
         )
-        stride = spec.stride if keeps_strides else _torch.global_shape_and_stride(local, mesh, placements)[1]
+        stride = spec.stride if keeps_strides else rules.global_shape_and_stride(local, mesh, placements)[1]
         if _torch.TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL:
             return FromLocalCall(local, mesh, wanted, spec.shape, stride, None).plan()._replace(backward=None)
         layout = spec.layout if (wanted, stride) == (placements, spec.stride) else _layout(mesh, wanted)

@@ -7,6 +7,7 @@ import torch
 
 from ... import _torch
 from ..._core import Layout, Opaque, Partial, Spec, bridge, local_shape
+from ..._torch import rules
 from ..failures import Failure, attempt
 from ..records import RedistributePlan, Redistribution, Step
 from ..scope import planning
@@ -43,7 +44,7 @@ def listen_to_stock(
     redistribution: Redistribution, mesh: _torch.DeviceMesh, local: torch.Tensor, async_op: bool
 ) -> tuple[torch.Tensor, Script | None]:
     listener = Listener([local])
-    with _torch.innermost_mode(listener):
+    with rules.innermost_mode(listener):
         result = run_on_stock(redistribution, mesh, local, async_op)
     return result, listener.script([result])
 
@@ -54,7 +55,7 @@ def _steps(
     """The local shape that the steps start from, and the steps."""
     source, target = redistribution
     if len(route) > 1:
-        route = _torch.merge_transforms(route, *routes.ends(redistribution, mesh))
+        route = rules.merge_transforms(route, *routes.ends(redistribution, mesh))
     if Opaque in map(type, source.layout.placements + target.placements):
         source = _with_plain_partials(source)
     shape = local_shape(source, mesh.get_coordinate() or ())
@@ -64,7 +65,7 @@ def _steps(
         used, dim = getattr(transform, "mesh", mesh), transform.mesh_dim
         if used.size(dim) > 1:
             axis = Axis(
-                used.size(dim), (used.get_coordinate() or ())[dim], _torch.group_name(used, dim), mesh.device_type
+                used.size(dim), (used.get_coordinate() or ())[dim], rules.group_name(used, dim), mesh.device_type
             )
             before, after = map(bridge.placement_from_torch, transform.src_dst_placements)
             steps.change(before, after, axis, transform.logical_shape)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ... import _torch
 from ..._core import Layout, Shard, Spec, StridedShard, chunk
+from ..._torch import rules
 from .. import specs
 from ..lru import Lru
 from ..records import Redistribution
@@ -20,15 +21,15 @@ def find(redistribution: Redistribution, mesh: _torch.DeviceMesh, afresh: bool) 
     """torch's description of each change, and whether its planner had to be asked."""
     source, target = redistribution
     key, wholes = (source.layout, target), _wholes(source, mesh.get_coordinate() or ())
-    route = None if afresh or _torch.always_searches_paths() else known.get(key)
+    route = None if afresh or rules.always_searches_paths() else known.get(key)
     if route is not None:
-        return [_torch.resized_transform(change, wholes[change.mesh_dim]) for change in route], False
+        return [rules.resized_transform(change, wholes[change.mesh_dim]) for change in route], False
     start, end = ends(redistribution, mesh)
     _torch.assert_no_mixed_partial_types(start.placements)
     _torch.assert_no_mixed_partial_types(end.placements)
     with planning():
-        route = _torch.transforms(start, end)
-    is_size_free = not _torch.always_searches_paths() and all(map(_is_plain, key))
+        route = rules.transforms(start, end)
+    is_size_free = not rules.always_searches_paths() and all(map(_is_plain, key))
     if is_size_free and all(list(change.logical_shape) == wholes[change.mesh_dim] for change in route):
         known.put(key, route)
     return route, True

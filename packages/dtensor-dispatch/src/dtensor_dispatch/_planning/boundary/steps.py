@@ -12,6 +12,7 @@ import torch
 
 from ... import _torch
 from ..._core import Opaque, Partial, Placement, Replicate, Shard, StridedShard, chunk, padded_length, shard_runs
+from ..._torch import rules
 from .. import masks
 from ..failures import Unsupported
 from ..records import Step
@@ -45,9 +46,9 @@ class Steps:
                 rows = chunk(mask.offset_shape[mask.offset_dim], axis.size, axis.rank)
                 self.steps.append(Step(None, (), function=masks.Localise(mask, *rows)))
             case Opaque(original=norm), Replicate() | Shard():
-                self._reduce_norm(_torch.norm_order(norm), target, axis, whole)
+                self._reduce_norm(rules.norm_order(norm), target, axis, whole)
             case Replicate(), Opaque(original=norm):
-                self.divide(math.pow(axis.size, 1 / _torch.norm_order(norm)))
+                self.divide(math.pow(axis.size, 1 / rules.norm_order(norm)))
             case Partial(), Shard():
                 self._reduce_scatter(source, target, axis)
             case Shard(), Shard():
@@ -76,7 +77,7 @@ class Steps:
         self._add(aten.div.Scalar, divisor)
 
     def _reduce_norm(self, order: float, target: Placement, axis: Axis, whole: list[int]) -> None:
-        widens = self.dtype in (torch.float16, torch.bfloat16) and _torch.reduces_norms_in_float()
+        widens = self.dtype in (torch.float16, torch.bfloat16) and rules.reduces_norms_in_float()
         if widens is None:
             raise Unsupported("this torch reduces a half-precision norm in a way that we do not know")
         if widens:

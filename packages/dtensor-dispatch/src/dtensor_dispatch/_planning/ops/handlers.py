@@ -7,6 +7,7 @@ import torch
 
 from ... import _torch
 from ..._core import Spec
+from ..._torch import rules
 from .. import specs
 from ..records import SpecFields
 from ..scripts import Listener, Script
@@ -29,7 +30,7 @@ def listen(
     """Run the handler as torch would. Return its results, and a plan unless one might not hold for another call."""
     listener = Listener([_local(value) for value in arguments if isinstance(value, torch.Tensor)], is_alone=True)
     with _torch.without_torch_function():
-        with _torch.innermost_mode(listener):
+        with rules.innermost_mode(listener):
             answer = handler(op, *python_arguments(op, arguments))
         results = answer if isinstance(answer, tuple) else (answer,)
         script = listener.script([_local(result) for result in results])

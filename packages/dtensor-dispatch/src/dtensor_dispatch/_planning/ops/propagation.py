@@ -5,6 +5,7 @@ from typing import Any
 
 from ... import _torch
 from ..._core import Layout, Spec, bridge
+from ..._torch import rules
 from .. import specs
 from ..failures import Failure, Unsupported, attempt
 from ..pruning import Pruning
@@ -23,7 +24,7 @@ def ask_torch(call: OpCall, known_output: Spec | None = None, *, exhaustive: boo
     With `exhaustive`, torch prices every strategy, and nothing that earlier plans learnt is used.
     """
     with planning(exhaustive) as scope, _torch.without_torch_function():
-        if not exhaustive and not _torch.has_foreign_rule(call.signature.op) and pruning_check.passes():
+        if not exhaustive and not rules.has_foreign_rule(call.signature.op) and pruning_check.passes():
             scope.pruning = Pruning(prefers_staying=not call.signature.elementwise_lists)
         plan = attempt(lambda: _plan(call, known_output, scope), "torch's sharding propagation raises")
     if scope.pruning and not scope.pruning.is_sound():
@@ -51,7 +52,7 @@ def _schema(call: OpCall) -> _torch.OpSchema:
         return [convert(item) for item in value] if isinstance(value, list) else value
 
     op = call.signature.op
-    return _torch.op_schema(op, *python_arguments(op, convert(call.arguments)))
+    return rules.op_schema(op, *python_arguments(op, convert(call.arguments)))
 
 
 def _propagator(schema: _torch.OpSchema, known_output: Spec | None, scope: Scope) -> Any:
@@ -62,7 +63,7 @@ def _propagator(schema: _torch.OpSchema, known_output: Spec | None, scope: Scope
 
     def inner(stock: Callable[..., Any], asked: _torch.OpSchema) -> Any:
         # Costs do not matter here: torch drops a decomposition whose parts need any redistribution.
-        size_dependent = scope.size_dependent or _torch.has_foreign_rule(asked.op)
+        size_dependent = scope.size_dependent or rules.has_foreign_rule(asked.op)
         try:
             if asked not in scope.memo:
                 scope.memo[asked] = stock(asked)
@@ -70,7 +71,7 @@ def _propagator(schema: _torch.OpSchema, known_output: Spec | None, scope: Scope
             scope.size_dependent = size_dependent
         return scope.memo[asked]
 
-    return _torch.private_propagator(infer, inner)
+    return rules.private_propagator(infer, inner)
 
 
 def _with_fake_tensors(infer: Callable[..., Any], schema: _torch.OpSchema) -> Any:
@@ -79,7 +80,7 @@ def _with_fake_tensors(infer: Callable[..., Any], schema: _torch.OpSchema) -> An
     except IndexError:
         mode = _torch.FakeTensorMode()
         mode.cache_enabled = False
-    prepared = _torch.with_fake_arguments(schema, mode)
+    prepared = rules.with_fake_arguments(schema, mode)
     with mode:
         result = infer(prepared)
     # An interruption can leave a mode half way through an op, so only one that came to no harm is used again.
@@ -113,7 +114,7 @@ def _outputs(call: OpCall, results: Any) -> tuple[Spec | None, ...]:
             continue
         before = call.arguments[index]
         if output.layout.placements != before.layout.placements:
-            if not _torch.may_change_placements_in_place(signature.op):
+            if not rules.may_change_placements_in_place(signature.op):
                 raise Unsupported("this torch does not let an in-place op change placements")
         elif not signature.reshapes_in_place:
             outputs[position] = None

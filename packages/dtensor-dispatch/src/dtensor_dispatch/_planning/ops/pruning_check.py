@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from ... import _torch
-from ..._torch import strategies
+from ..._torch import rules, strategies
 from ..failures import attempt
 from ..pruning import Expansion
 from ..scope import planning
@@ -23,7 +23,7 @@ _EXAMPLES: list[tuple[tuple[int, int], list[Any], list[Any], dict[str, Any]]] = 
 
 def passes() -> bool:
     # The examples fail while torch searches for every path, and their verdict is kept for good.
-    return strategies.are_unpatched() and not _torch.always_searches_paths() and _examples_pass()
+    return strategies.are_unpatched() and not rules.always_searches_paths() and _examples_pass()
 
 
 @functools.cache

@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from ... import _torch
 from ..._core import Layout, Opaque, Spec
+from ..._torch import rules
 from ..masks import made_by
 from ..records import OpCall, OpPlan
 from .arguments import python_arguments
@@ -18,13 +18,14 @@ _thread = threading.local()
 
 
 def as_in_earlier_plans(call: OpCall, plan: OpPlan) -> OpPlan:
-    kept: dict[Any, Any] = {}  # by torch's placement, which may have several copies
-    for mask in made_by(call, plan):
-        key = *_as_stock_caches(call), mask.original.offset_dim, len(kept)
-        if mask.original not in kept:
-            kept[mask.original] = _in_use.setdefault(key, mask.original)
-    if not kept:
+    masks = [mask.original for mask in made_by(call, plan)]
+    if not masks:
         return plan
+    call_key = _as_stock_caches(call)
+    kept: dict[Any, Any] = {}  # by torch's placement, which may have several copies
+    for mask in masks:
+        if mask not in kept:
+            kept[mask] = _in_use.setdefault((*call_key, mask.offset_dim, len(kept)), mask)
 
     def replaced(layout: Layout) -> Layout:
         placements = [
@@ -45,7 +46,7 @@ def _as_stock_caches(call: OpCall) -> tuple[Hashable, ...]:
     """What tells calls apart in torch's cache: the thread, the number of arguments, and the rule's static ones."""
     op = call.signature.op
     args, kwargs = python_arguments(op, call.arguments)
-    info = _torch.op_schema(op, (), {}).schema_info
+    info = rules.op_schema(op, (), {}).schema_info
     static = info and (args[info.static_argnum :], [kwargs.get(name) for name in info.static_kwargkey or ()])
     thread = vars(_thread).setdefault("token", object())  # its number could pass to a later one
     return thread, op, *call.operands, len(args), repr(static)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ... import _torch
+from ..._torch import rules
 from ..records import Parameter, Signature
 from ..shapes import size_readers
 from .arguments import decompose
@@ -31,8 +32,8 @@ def signature(name: str, overload: str) -> Signature | None:
     returned = tuple(next((i for i in written if _aliases(arguments[i], result)), -1) for result in results)
     aliases_first = bool(arguments and arguments[0].alias_info and 0 not in written and _is_tensor(arguments[0]))
     # Only torch's own rules for its own ops are known to ignore what the key leaves out.
-    known = namespace == "aten" and not _torch.has_foreign_rule(op)
-    has_rule = _torch.rule_module(op) is not None
+    known = namespace == "aten" and not rules.has_foreign_rule(op)
+    has_rule = rules.rule_module(op) is not None
     on_lists = _torch.works_on_lists(base) and str(arguments[0].type) == "List[Tensor]"
     stem = base.removeprefix(_torch.FOREACH_PREFIX).removesuffix("_")
     pointwise = known and _is_pointwise(op, stem, on_lists)

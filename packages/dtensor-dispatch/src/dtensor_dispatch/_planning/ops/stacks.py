@@ -10,8 +10,8 @@ import operator
 
 import torch
 
-from ... import _torch
 from ..._core import Spec
+from ..._torch import rules
 from ..lru import Lru
 from ..records import OpCall, OpPlan
 from ..shapes.size_readers import LONG_STACK
@@ -25,7 +25,7 @@ def is_long_stack(call: OpCall) -> bool:
     first = specs[0]
     return (
         len(first.shape) <= 2  # so that the result is contiguous, whatever the inputs' strides
-        and not _torch.has_foreign_rule(call.signature.op)
+        and not rules.has_foreign_rule(call.signature.op)
         and all(
             (spec.shape, spec.dtype, spec.layout.mesh) == (first.shape, first.dtype, first.layout.mesh)
             and not spec.layout.strides_encode_order

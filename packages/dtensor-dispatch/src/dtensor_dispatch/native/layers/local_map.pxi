@@ -18,20 +18,21 @@ cdef object answer_local_map(Shortcut shortcut, no_subject, no_argument, ReadCal
     for i in range(len(<tuple>call.keywords) if call.keywords else 0):
         kwargs[(<tuple>call.keywords)[i]] = <object>call.arguments[count + i]
 
+    cdef bint may_redistribute = <object>call.arguments[5] is True
     first, reason = None, reason_against_observers()
     if reason is None and bypassed_by_layers.any_patched():
         reason = PATCHED
     if reason is None and bound > 6 and <object>call.arguments[6] is not False:
         reason = "spmd_types is on"
     if reason is None and not (kwargs and kwargs.keys() & shortcut.parameters):
-        first = first_dtensor_if_usual(args, placements, grad_placements, <object>call.arguments[5] is True)
+        first = first_dtensor_if_usual(args, placements, grad_placements, may_redistribute)
     if first is None:
         local_map_counters.take_apart(reason or "the arguments are nested, unusual or not valid")
         return call.on_stock()
 
     if mesh is None:
         mesh = torch_names.spec_of(first).mesh
-    unwrap_mapped(args, placements, grad_placements)
+    unwrap_mapped(args, placements, grad_placements, may_redistribute)
     result = function(*args, **kwargs) if kwargs else function(*args)
     return wrap_mapped(result, <object>call.arguments[1], mesh, bound, call)
 
@@ -64,7 +65,7 @@ cdef object first_dtensor_if_usual(list args, placements, grad_placements, bint 
     return first
 
 
-cdef int unwrap_mapped(list args, placements, grad_placements) except -1:
+cdef int unwrap_mapped(list args, placements, grad_placements, bint may_redistribute) except -1:
     cdef shim.OneCall one_call
     cdef Py_ssize_t i
     one_call.enter()
@@ -72,7 +73,7 @@ cdef int unwrap_mapped(list args, placements, grad_placements) except -1:
     for i, value in enumerate(args):
         if Py_TYPE(value) != shim.dtensor_type:
             continue
-        if placements is not None:
+        if may_redistribute and placements is not None:
             wanted = tuple(placements[i])
             if differ(placements_of(value), wanted):
                 value = value.redistribute(placements=wanted)

@@ -146,7 +146,10 @@ cdef inline bint is_usual(value) noexcept:
 cdef inline object placements_of(value):
     if type(value) is Unwrapped and (<Unwrapped>value).dtensor is None:
         return (<Unwrapped>value).output.attributes["placements"]
-    return torch_names.spec_of(wrapped(value)).placements
+    value = wrapped(value)
+    if Py_TYPE(value) == shim.dtensor_type and slot(<PyObject*>value, SPEC_SLOT):
+        return (<object>slot(<PyObject*>value, SPEC_SLOT)).placements
+    return torch_names.spec_of(value).placements
 
 
 cdef inline bint differ(first, second) except -1:
