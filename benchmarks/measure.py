@@ -4,6 +4,7 @@ Alone, it uses torch's fake process group, so that collectives take no time. Und
 torchrun, it times whole steps on real gloo ranks.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -23,6 +24,7 @@ from cases import SUITES, Case, Work, sharded
 
 ROUNDS = 5
 ROUND_SECONDS = 0.05
+FEWEST_CALLS = 4
 GPU_CALLS = 5
 # Suites with a module of their own, which may need more than torch: its name, the device and the number of ranks.
 MODULES = {
@@ -42,12 +44,18 @@ def seconds(work: Work, calls: int) -> float:
     return (time.perf_counter() - began) / calls
 
 
+def cold_time(work: Work) -> float:
+    gc.collect()  # or one variant pays for the garbage of another
+    return seconds(work, 1)
+
+
 def warm_time(work: Work) -> float:
     seconds(work, 2)
+    gc.collect()  # or the garbage of planning is collected during a warm call
     if torch.cuda.is_initialized():
         return seconds(work, GPU_CALLS)
     # Ranks must make the same number of calls.
-    calls = 2 if dist.get_backend() == "gloo" else max(1, int(ROUND_SECONDS / seconds(work, 1)))
+    calls = 2 if dist.get_backend() == "gloo" else max(FEWEST_CALLS, int(ROUND_SECONDS / seconds(work, 1)))
     return seconds(work, calls)
 
 
@@ -59,9 +67,7 @@ def measure(case: Case) -> dict[str, float]:
     for _ in range(1 if case.calls else ROUNDS):
         for variant, times in samples.items():
             dtensor_dispatch.enable(strict=True) if variant == "ours" else dtensor_dispatch.disable()
-            times += (
-                [seconds(works[variant], 1) for _ in range(case.calls)] if case.calls else [warm_time(works[variant])]
-            )
+            times += [cold_time(works[variant]) for _ in range(case.calls or 0)] or [warm_time(works[variant])]
     dtensor_dispatch.disable()
     return {variant: 1e6 * statistics.median(times) for variant, times in samples.items()}
 

@@ -2,16 +2,17 @@
 
 import functools
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _random
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import dtensor_dispatch
-from support.dtensors import GRID, UNPLANNED, counts, declined, put, unplanned
+from support.dtensors import GRID, RELEASE, UNPLANNED, counts, declined, put, unplanned
 
 HIT, MISS, FALLBACK = (1, 0, 0), (0, 1, 0), (0, 0, 1)
 
@@ -38,16 +39,21 @@ def runs_dtensors_python(call):
 
 
 @pytest.mark.parametrize(
-    "move",
-    [lambda x: x.redistribute(placements=[Replicate()]), lambda x: x.full_tensor(), lambda x: x.softmax(0)],
+    "move, is_priced",
+    [
+        (lambda x: x.redistribute(placements=[Replicate()]), False),
+        (lambda x: x.full_tensor(), False),
+        (lambda x: x.softmax(0), RELEASE > (2, 13)),  # later rules offer several ways, and torch picks by cost
+    ],
     ids=["redistribute", "full_tensor", "op"],
 )
-def test_a_redistribution_at_a_new_size_is_a_resized_hit(line, move):
+def test_a_redistribution_at_a_new_size_is_a_resized_hit_unless_torch_prices_it(line, move, is_priced):
     for rows in (6, 10, 14):
         call = functools.partial(move, DTensor.from_local(torch.ones(rows, 3), line, [Shard(0)]))
         counts()
         call()
-        assert dtensor_dispatch.stats().resized == (rows > 6) and counts() == (HIT if rows > 6 else MISS)
+        is_resized = rows > 6 and not is_priced
+        assert dtensor_dispatch.stats().resized == is_resized and counts() == (HIT if is_resized else MISS)
         assert not runs_dtensors_python(call) and counts() == HIT
 
 
@@ -56,7 +62,7 @@ def test_its_backward_is_one_too(line):
         x = DTensor.from_local(torch.ones(rows, 3), line).requires_grad_()
         moved = x.redistribute(line, [Shard(0)])
         call = functools.partial(torch.autograd.grad, moved, x, moved.detach(), retain_graph=True)
-        assert [counted(call), counted(call)] == [MISS, HIT]
+        assert [counted(call), counted(call)] == [HIT if rows > 6 else MISS, HIT]
 
 
 def test_wrapping_at_a_new_size_is_a_hit_because_torch_is_not_asked(line):
@@ -77,7 +83,8 @@ def test_a_composite_is_one_call(line):
         weight, call = put(GRID, line, Shard(0)), lambda: F.linear(x, weight)
         assert [counted(call), counted(call)] == [MISS, HIT]
         assert [counted(lambda: F.alpha_dropout(x, 0.5, True)) for _ in range(2)] == [MISS, HIT]
-        assert [counted(lambda: torch.allclose(x, x)) for _ in range(2)] == [FALLBACK] * 2
+        with mock.patch.object(_random, "_rng_tracker", mock.Mock(distribute_region_enabled=False)):
+            assert [counted(lambda: F.alpha_dropout(x, 0.5, True)) for _ in range(2)] == [FALLBACK] * 2
 
 
 def test_waiting_for_a_local_tensor_is_part_of_the_op(line):

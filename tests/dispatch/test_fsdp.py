@@ -2,18 +2,20 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import gc
 import json
+import sys
+import types
+import warnings
 import weakref
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch._dynamo.testing import CompileCounter
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.profiler import ExecutionTraceObserver, profile
@@ -24,7 +26,8 @@ import dtensor_dispatch
 from dtensor_dispatch._runtime.fsdp import contracts, leaves
 from dtensor_dispatch._torch import fsdp
 from dtensor_dispatch._torch.fsdp_sources import CHECKED
-from support.dtensors import RELEASE, assert_as_stock, describe, on_stock
+from support.dtensors import RELEASE, assert_as_stock, on_stock
+from support.fsdp import Box, Model, batch, make_model, step, train
 from support.ranks import on_ranks
 
 RELEASE_NAME = ".".join(map(str, RELEASE))
@@ -33,99 +36,17 @@ USUAL = IN_THIS_RELEASE - {"a state's type checks", "a group's type checks"}  # 
 HALF = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
 
-@dataclasses.dataclass
-class Box:
-    value: torch.Tensor
-
-
-class Block(nn.Module):
-    """No size divides evenly but that of `up`'s output, and `gain` leaves a rank with nothing."""
-
-    def __init__(self):
-        super().__init__()
-        self.up, self.down, self.gain = nn.Linear(5, 8), nn.Linear(8, 5), nn.Parameter(torch.ones(1))
-
-    def forward(self, x, shift=0.5, *, scale=None):
-        shift = shift.value if isinstance(shift, Box) else shift
-        return self.down(self.up(x + shift).relu()) * self.gain * (1 if scale is None else scale)
-
-
-class Model(nn.Module):
-    def __init__(self, call):
-        super().__init__()
-        self.blocks, self.head, self.call = nn.ModuleList([Block(), Block()]), nn.Linear(5, 5), call
-
-    def forward(self, x):
-        for block in self.blocks:
-            x = self.call(block, x)
-        return self.head(x).sin()
-
-
-def make_model(mesh, before=None, call=lambda block, x: block(x), **options):
-    torch.manual_seed(0)
-    model = Model(call)
-    if before:
-        before(model)
-    for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh, **options)
-    return model
-
-
-def batch():
-    return (torch.randn(3, 5) + dist.get_rank()).requires_grad_()
-
-
-def step(model):
-    x = batch()
-    loss = model(x).float().sum()
-    loss.backward()
-    return loss.detach(), x.grad
-
-
-def memory_of(model):
-    """The version and the bytes held of each gathered parameter."""
-    states = [module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule)]
-    parameters = [parameter for state in states for parameter in state._fsdp_param_group.fsdp_params]
-    return [(out._version, out.untyped_storage().nbytes()) for one in parameters for out in one.all_gather_outputs]
-
-
-@contextlib.contextmanager
-def fsdp_collectives(log):
-    def noting(name, collective, *args, group, **kwargs):
-        *_, source = tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-        buffers = [(tensor.shape, tensor.dtype, tensor._version) for tensor in tensors]
-        log.append((name, dist.get_process_group_ranks(group), buffers, source.tolist()))
-        return collective(*args, group=group, **kwargs)
-
-    names = [
-        "all_gather_into_tensor",
-        "all_gather_single",
-        "reduce_scatter_tensor",
-        "reduce_scatter_single",
-        "all_reduce",
-    ]
-    found = {name: functools.partial(noting, name, getattr(dist, name)) for name in names if hasattr(dist, name)}
-    with mock.patch.multiple(dist, **found):
-        yield
-
-
-def train(model, each_step=lambda model, index: step(model)):
-    optimizer, log = torch.optim.SGD(model.parameters(), lr=0.1), []
-    model.head.register_forward_hook(lambda *_: log.append(memory_of(model)))
-    with fsdp_collectives(log):
-        for index in range(3):
-            log.append(each_step(model, index))
-            log.append([describe([parameter.grad for parameter in model.parameters()]), memory_of(model)])
-            optimizer.step()
-            optimizer.zero_grad()
-    return log, list(model.parameters())
-
-
 @contextlib.contextmanager
 def served(expected=USUAL, note=None, never=()):
-    leaves.served.clear()
+    for leaf in leaves.installed.values():
+        leaf.served = 0
     yield
-    assert set(leaves.served) >= USUAL & set(expected) and not set(leaves.served) & set(never), (note, leaves.served)
+    names = {name for name, leaf in leaves.installed.items() if leaf.served}
+    assert names >= USUAL & set(expected) and not names & set(never), (note, names)
+
+
+def is_on():
+    return vars(fsdp.groups)["record_function"] is not torch.profiler.record_function
 
 
 def accumulate(switch):
@@ -187,36 +108,47 @@ def with_keywords(block, x):
     return block(x.detach(), x.cos(), scale=x.sin())
 
 
-@on_ranks(2, 2)
-def test_training_is_as_on_stock(mesh):
+def check_training(cases):
+    """Each has the mesh, the options, what a step does, and the leaves that may leave all of it to torch."""
     dtensor_dispatch.enable(strict=True)
+    for name, (mesh, options, each_step, aside) in cases.items():
+        run = functools.partial(train_anew, mesh, options, *filter(None, [each_step]))
+        with served(USUAL - set(aside), name):
+            assert_as_stock(run, times=1, note=name)
+
+
+@on_ranks(2)
+def test_training_is_as_on_stock(mesh):
+    cases = {
+        "mixed precision": (mesh, {"mp_policy": HALF, "call": with_keywords}, None, ["listing shards"]),
+        "accumulation": (mesh, {"mp_policy": HALF}, accumulate("set_requires_gradient_sync"), ["listing shards"]),
+        "kept after backward": (mesh, {}, accumulate("set_reshard_after_backward"), []),
+        "kept after forward": (mesh, {"reshard_after_forward": False}, None, []),
+        "frozen": (mesh, {"before": lambda model: model.blocks[0].down.requires_grad_(False)}, freeze_for_a_step, []),
+        "tied": (mesh, {"before": tie}, None, []),
+        "by columns": (mesh, {"shard_placement_fn": by_columns}, None, []),
+        "offloaded": (mesh, {"offload_policy": CPUOffloadPolicy(pin_memory=False)}, None, ["listing shards"]),
+        "checkpointed": (mesh, {"call": functools.partial(checkpoint, use_reentrant=False)}, None, []),
+        "keywords": (mesh, {"call": with_keywords}, None, []),
+        "nested": (mesh, {"mp_policy": HALF, "call": lambda block, x: block(x, Box(x * 2))}, None, ["listing shards"]),
+        "inference": (mesh, {}, infer_between, []),
+        "prefetched": (mesh, {}, prefetch, []),
+        "moved storage": (mesh, {}, move_storage, []),
+    }
+    check_training(cases)
+
+
+@on_ranks(2, 2)
+def test_training_on_four_ranks_is_as_on_stock(mesh):
     line, world = mesh["dp"], dist.init_device_mesh("cpu", (4,))
-    # The mesh, the options, what a step does, and the leaves that may leave all of it to torch.
     cases = {
         "plain": (world, {}, None, []),
         "HSDP": (mesh, {}, None, []),
         "over TP": (line, {"before": functools.partial(split, mesh["tp"])}, None, []),
-        "mixed precision": (line, {"mp_policy": HALF, "call": with_keywords}, None, ["listing shards"]),
-        "accumulation": (line, {"mp_policy": HALF}, accumulate("set_requires_gradient_sync"), ["listing shards"]),
         "accumulation under HSDP": (mesh, {}, accumulate("set_requires_all_reduce"), []),
-        "kept after backward": (line, {}, accumulate("set_reshard_after_backward"), []),
-        "kept after forward": (line, {"reshard_after_forward": False}, None, []),
         "resharded to fewer ranks": (world, {"reshard_after_forward": 2}, None, []),
-        "frozen": (line, {"before": lambda model: model.blocks[0].down.requires_grad_(False)}, freeze_for_a_step, []),
-        "tied": (line, {"before": tie}, None, []),
-        "by columns": (line, {"shard_placement_fn": by_columns}, None, []),
-        "offloaded": (line, {"offload_policy": CPUOffloadPolicy(pin_memory=False)}, None, ["listing shards"]),
-        "checkpointed": (line, {"call": functools.partial(checkpoint, use_reentrant=False)}, None, []),
-        "keywords": (line, {"call": with_keywords}, None, []),
-        "nested": (line, {"mp_policy": HALF, "call": lambda block, x: block(x, Box(x * 2))}, None, ["listing shards"]),
-        "inference": (line, {}, infer_between, []),
-        "prefetched": (line, {}, prefetch, []),
-        "moved storage": (line, {}, move_storage, []),
     }
-    for name, (data_mesh, options, each_step, aside) in cases.items():
-        run = functools.partial(train_anew, data_mesh, options, *filter(None, [each_step]))
-        with served(USUAL - set(aside), name):
-            assert_as_stock(run, times=1, note=name)
+    check_training(cases)
 
 
 def train_anew(mesh, options, *each_step):
@@ -271,9 +203,10 @@ def compiled_by_block(model):
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     backend = CompileCounter()
+    model.zero_grad()  # a gradient that is added to another is not wrapped
     for block in model.blocks:
         block.compile(backend=backend)
-    with served(["ranges", "wrapping"] if leaves._switch.on else []):
+    with served(["ranges", "wrapping"] if is_on() else []):
         results = [step(model), step(model)]
     counters = torch._dynamo.utils.counters
     return results, backend.frame_count, backend.op_count, sorted(counters["graph_break"].items()), counters["frames"]
@@ -285,7 +218,7 @@ def test_observers_see_what_they_saw(mesh, tmp_path):
 
     def run(observe):
         model = make_model(mesh, mp_policy=HALF)
-        with served(USUAL - {"listing shards"} if leaves._switch.on else []):
+        with served(USUAL - {"listing shards"} if is_on() else []):
             step(model), step(model)
         return observe(model)
 
@@ -323,6 +256,7 @@ def test_switching_and_other_peoples_patches(mesh):
     assert len(USUAL) >= 9 and table[torch.ops.fsdp.all_gather_copy_in] == "found"
     late = make_model(mesh)
     for model in (early, late):
+        model.zero_grad()
         with served():
             step(model), step(model)
 
@@ -334,12 +268,16 @@ def test_switching_and_other_peoples_patches(mesh):
         (parameter, "to_sharded"),
         (parameter, "alloc_all_gather_outputs"),
         (type(late.head), "__setattr__"),
+        (fsdp.copies, "_get_device_handle"),
+        (torch, "_foreach_copy_"),
+        *[(torch, "_chunk_cat")] * ("copying gradients in" in IN_THIS_RELEASE),
+        (torch.ops.fsdp, "split_with_sizes_copy"),
     ]:
         with on_stock(), counted(owner, name) as expected:
             step(late)
         with counted(owner, name) as calls, served(["ranges"]):
             step(late)
-        assert calls == expected != []
+        assert calls == expected != [], name
 
     with counted(fsdp.parameters, "_from_local_no_grad") as calls:  # in front of ours
         dtensor_dispatch.disable()
@@ -365,3 +303,34 @@ def test_switching_and_other_peoples_patches(mesh):
         del grouped
         gc.collect()
         assert block() is None
+
+
+def test_a_kernel_that_is_registered_later_is_called(line):
+    model, calls = make_model(line), []
+
+    def copy(gathered, sizes, dim=0, *, out):
+        calls.append(sizes)
+        torch.split_with_sizes_copy(gathered, sizes, dim, out=out)
+
+    with served():
+        step(model), step(model)
+    with torch.library._scoped_library("fsdp", "IMPL") as library, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is overridden
+        library.impl("split_with_sizes_copy", copy, "CPU", allow_override=True)
+        with served(["ranges"], never=["copying parameters out"]):
+            step(model)
+    assert calls
+
+
+@pytest.mark.skipif("a state's type checks" not in IN_THIS_RELEASE, reason="this FSDP2 pauses no type checker")
+@pytest.mark.parametrize("is_checking", [False, True])
+def test_a_type_checker_is_paused_only_if_it_is_checking(line, monkeypatch, is_checking):
+    pause = mock.Mock(side_effect=contextlib.nullcontext)
+    model = make_model(line)
+    step(model)
+    checker = types.SimpleNamespace(is_type_checking=lambda: is_checking, no_typecheck=pause)
+    monkeypatch.setitem(sys.modules, "spmd_types", checker)
+    monkeypatch.setattr(dist, "_spmd_types_available", True)
+    before = leaves.installed["a state's type checks"].served
+    step(model)
+    assert pause.called == is_checking == (leaves.installed["a state's type checks"].served == before)

@@ -12,9 +12,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.experimental import local_map
 from torch.utils._debug_mode import DebugMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import dtensor_dispatch
@@ -52,7 +53,7 @@ def replayed_round_trips(mesh, cases, values):
         local = put(numbers(*shape, seed=case), mesh, *source).to_local()
         local = local.mT.contiguous().mT if chance.random() < 0.3 else local
         options = {"async_op": chance.random() < 0.5, "forward_dtype": chance.choice([None, None, torch.float64])}
-        context = chance.choice([torch.enable_grad] * 3 + [torch.no_grad, torch.inference_mode])
+        context = chance.choice([torch.enable_grad] * 3 + [torch.no_grad] * 2)
         whole = {"shape": torch.Size(shape), "stride": torch.empty(shape).stride()}
 
         def round_trip(local=local, source=source, target=target, options=options, whole=whole):
@@ -77,6 +78,14 @@ def test_a_mode_is_shown_stocks_ops_on_a_miss_and_a_hit(square):
 def test_values_under_a_mode_are_stocks(mesh):
     dtensor_dispatch.enable(strict=True)
     assert replayed_round_trips(mesh, 15, values=True) >= 13
+
+
+def test_a_mode_is_shown_stocks_ops_on_a_parameter_under_inference_mode(line):
+    local, weight = torch.nn.Parameter(GRID), torch.nn.Parameter(put(GRID, line, Shard(0)))
+    calls = weight.full_tensor, lambda: weight.redistribute(line, [Shard(1)]), lambda: DTensor.from_local(local, line)
+    for call in calls:
+        with torch.inference_mode(), declined("is active: Watching"):
+            assert_same_as_stock(functools.partial(watched, call), values=False)
 
 
 def test_a_hit_under_a_mode_runs_none_of_stocks_python(line):
@@ -182,3 +191,37 @@ def test_a_script_keeps_nothing_alive(fake_world):
     del mesh, local, whole, mode
     gc.collect()
     assert [reference() for reference in references] == [None] * 4
+
+
+def test_what_one_mode_made_of_a_redistribution_is_not_shown_to_another(line):
+    class Unwrapping(Watching):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = super().__torch_dispatch__(op, types, args, kwargs)
+            return args[0] if op is c10d._wrap_tensor_autograd.default else result
+
+    def run(kind):
+        x = put(GRID, line, Partial())
+        with kind() as mode:
+            x.redistribute(line, [Replicate()])
+        return mode.seen
+
+    with on_stock():
+        expected = [run(Watching), run(Unwrapping)]
+    dtensor_dispatch.clear_cache()
+    assert [run(Watching), run(Unwrapping)] == expected and expected[0] != expected[1]
+    with replayed():
+        run(Watching)
+
+
+@pytest.mark.parametrize("result", [lambda x: x.sin(), lambda x: (x.sin(),), lambda x: [x.sin()]])
+@pytest.mark.parametrize("given", [Shard(0), Partial(), Replicate()], ids=str)
+def test_local_map_shows_a_mode_what_stock_does(line, given, result):
+    mapped = local_map(result, [Replicate()], ([Replicate()],), redistribute_inputs=True)
+    x = put(GRID, line, given).requires_grad_()
+
+    def run():
+        [y] = tree_leaves(mapped(x))
+        return y, torch.autograd.grad(y, x, y.detach())
+
+    assert_same_as_stock(lambda: watched(run))
+    assert hits()["local_map"] == 1

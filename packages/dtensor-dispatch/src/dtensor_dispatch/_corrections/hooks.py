@@ -8,7 +8,7 @@ from typing import Any
 from .. import _torch
 from .._planning import scope
 from .._planning.lru import Lru
-from .._torch import decisions
+from .._torch import decisions, rules
 from . import convolutions, empty_shards, gathers, kinds, lookups, means, partials, views, whole_dims, writes
 from .decisions import Decision, Handled, HandledSharding, Remedy, Replicated
 from .shares import replicated
@@ -59,7 +59,7 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
     def decide(propagator: Any, schema: _torch.OpSchema) -> Any:
         sharding = stock(propagator, schema)
         decision = Decision(schema, sharding)
-        if not _switch.on or not decision.given or _torch.has_foreign_rule(schema.op):
+        if not _switch.on or not decision.given or rules.has_foreign_rule(schema.op):
             return sharding
         if empty_shards.depends_on_sizes(decision):
             scope.depend_on_sizes()

@@ -42,7 +42,7 @@ class Expansion:
     def __init__(
         self, expand: Callable[..., Any], mesh: _torch.DeviceMesh, schema: Any, rows: list[Any], options: dict[str, Any]
     ) -> None:
-        self._expand = lambda combination: expand(mesh, schema, _Combination(combination), **options)
+        self._expand: Callable[[Any], Any] = lambda chosen: expand(mesh, schema, _Combination(chosen), **options)
         self._mesh = mesh
         arguments = schema.args_strategy
         self._operands = arguments + schema.kwargs_strategy
@@ -151,7 +151,7 @@ class Pruning:
 
 
 def may_be_free(given: Any, wanted: Any) -> bool:
-    """It takes a collective to undo a shard or a partial. torch puts no price on the one that undoes a strided shard."""
+    """It takes a collective to undo a shard or a partial. torch puts no price on undoing a strided shard."""
     return type(given) not in (_torch.Shard, _torch.Partial) or bool(given == wanted)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from ... import _torch
 from ..._core import Spec
+from ..._torch import rules
 from .. import specs
 from ..records import SpecFields
 from ..scripts import Listener, Script
@@ -20,7 +21,7 @@ class HandlerPlan(NamedTuple):
 
     @property
     def output_fields(self) -> list[SpecFields | None]:
-        return [spec and specs.fields_of(spec) for spec in self.outputs]
+        return [None if spec is None else specs.fields_of(spec) for spec in self.outputs]
 
 
 def listen(
@@ -29,18 +30,17 @@ def listen(
     """Run the handler as torch would. Return its results, and a plan unless one might not hold for another call."""
     listener = Listener([_local(value) for value in arguments if isinstance(value, torch.Tensor)], is_alone=True)
     with _torch.without_torch_function():
-        with _torch.innermost_mode(listener):
+        with rules.innermost_mode(listener):
             answer = handler(op, *python_arguments(op, arguments))
         results = answer if isinstance(answer, tuple) else (answer,)
         script = listener.script([_local(result) for result in results])
     returned = tuple(next((i for i, value in enumerate(arguments) if value is result), -1) for result in results)
     outputs: list[Spec | None] = []
     for result, argument in zip(results, returned, strict=True):
-        spec = None
-        if isinstance(result, _torch.DTensor) and argument < 0:
-            spec = specs.identify(_torch.spec_of(result))
-            if isinstance(spec, str) or result.device_mesh is not mesh:
-                return results, None
+        is_new = isinstance(result, _torch.DTensor) and argument < 0
+        spec = specs.identify(_torch.spec_of(result)) if is_new else None
+        if isinstance(spec, str) or (is_new and result.device_mesh is not mesh):
+            return results, None
         outputs.append(spec)
     return results, script and HandlerPlan(script, tuple(outputs), returned)
 

@@ -18,26 +18,23 @@ cdef object answer_local_map(Shortcut shortcut, no_subject, no_argument, ReadCal
     for i in range(len(<tuple>call.keywords) if call.keywords else 0):
         kwargs[(<tuple>call.keywords)[i]] = <object>call.arguments[count + i]
 
-    first = reason = None
-    if observed():
-        reason = reason_observed()
-    elif fusing.is_profiling():  # it would see the extra `to_local` of `wrap_mapped`
-        reason = PROFILED
-    elif bypassed_by_layers.any_patched():
+    cdef bint may_redistribute = <object>call.arguments[5] is True
+    first, reason = None, reason_against_observers()
+    if reason is None and bypassed_by_layers.any_patched():
         reason = PATCHED
-    elif bound > 6 and <object>call.arguments[6] is not False:
+    if reason is None and bound > 6 and <object>call.arguments[6] is not False:
         reason = "spmd_types is on"
-    elif not (kwargs and kwargs.keys() & shortcut.parameters):
-        first = first_dtensor_if_usual(args, placements, grad_placements, <object>call.arguments[5] is True)
+    if reason is None and not (kwargs and kwargs.keys() & shortcut.parameters):
+        first = first_dtensor_if_usual(args, placements, grad_placements, may_redistribute)
     if first is None:
         local_map_counters.take_apart(reason or "the arguments are nested, unusual or not valid")
         return call.on_stock()
 
     if mesh is None:
         mesh = torch_names.spec_of(first).mesh
-    unwrap_mapped(args, placements, grad_placements)
+    unwrap_mapped(args, placements, grad_placements, may_redistribute)
     result = function(*args, **kwargs) if kwargs else function(*args)
-    return wrap_mapped(result, <object>call.arguments[1], mesh, first, bound, call)
+    return wrap_mapped(result, <object>call.arguments[1], mesh, bound, call)
 
 
 cdef inline bint is_sequence(value) noexcept:
@@ -68,7 +65,7 @@ cdef object first_dtensor_if_usual(list args, placements, grad_placements, bint 
     return first
 
 
-cdef int unwrap_mapped(list args, placements, grad_placements) except -1:
+cdef int unwrap_mapped(list args, placements, grad_placements, bint may_redistribute) except -1:
     cdef shim.OneCall one_call
     cdef Py_ssize_t i
     one_call.enter()
@@ -76,7 +73,7 @@ cdef int unwrap_mapped(list args, placements, grad_placements) except -1:
     for i, value in enumerate(args):
         if Py_TYPE(value) != shim.dtensor_type:
             continue
-        if placements is not None:
+        if may_redistribute and placements is not None:
             wanted = tuple(placements[i])
             if differ(placements_of(value), wanted):
                 value = value.redistribute(placements=wanted)
@@ -88,7 +85,7 @@ cdef int unwrap_mapped(list args, placements, grad_placements) except -1:
     return 0
 
 
-cdef object wrap_mapped(result, out_placements, mesh, dtensor, Py_ssize_t bound, ReadCall& call):
+cdef object wrap_mapped(result, out_placements, mesh, Py_ssize_t bound, ReadCall& call):
     cdef Py_ssize_t i
     each = out_placements if isinstance(out_placements, tuple) else (out_placements,)
     if not bypassed_by_layers.any_patched():
@@ -97,7 +94,7 @@ cdef object wrap_mapped(result, out_placements, mesh, dtensor, Py_ssize_t bound,
         if type(result) is tuple and len(result) == len(each) and all([is_ordinary(<PyObject*>one) for one in result]):
             return tuple([made_dtensor_now(result[i], mesh, each[i]) for i in range(len(each))])
     # The function has run. torch wraps or rejects any other result, as that of a function that only returns it.
-    arguments = (returning(result), out_placements, None, None, mesh) + (False,) * (bound - 5) + (dtensor,)
+    arguments = (returning(result), out_placements, None, None, mesh) + (False,) * (bound - 5) + (NoDTensor(),)
     call.arguments, call.flagged_count = PySequence_Fast_ITEMS(arguments), len(arguments)
     call.keywords = NULL
     return call.on_stock()
@@ -107,6 +104,17 @@ cdef inline object made_dtensor_now(local, mesh, placements):
     cdef shim.OneCall one_call
     one_call.enter()
     return wrapped(made_dtensor(local, mesh, placements))
+
+
+class NoDTensor:
+    """torch wraps results only if an argument is a DTensor. This passes for one, and has nothing to unwrap."""
+
+    @property
+    def __class__(self):
+        return torch_names.DTensor
+
+    def to_local(self):
+        return None
 
 
 def returning(result):
