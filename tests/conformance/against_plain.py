@@ -85,6 +85,15 @@ def layouts_for(tensors, mesh, count, chance):
     return list(found)
 
 
+def cases(samples):
+    """Each with its tensors. The first also comes cut to 4, which is even on two ranks, and leaves a third nothing."""
+    found = [(sample, tensors_in(sample.input, sample.args, sample.kwargs)) for sample in samples]
+    for sample, tensors in found[:1]:
+        if any(size > 4 for x in tensors for size in x.shape):
+            found.append((sample, [x[(slice(4),) * x.dim()] for x in tensors]))
+    return found
+
+
 def check_op(info, mesh, lockstep, sample_count, layout_count):
     """Yield a verdict and a description for each call."""
     dtype = next((d for d in (torch.float32, torch.int64, torch.complex64) if info.supports_dtype(d, "cpu")), None)
@@ -94,8 +103,7 @@ def check_op(info, mesh, lockstep, sample_count, layout_count):
     samples = [sample for sample in info.sample_inputs("cpu", dtype, requires_grad=needs_grad) if is_ordinary(sample)]
     chance.shuffle(samples)
     samples.sort(key=lambda sample: tensors_in(sample.input, sample.args, sample.kwargs)[0].numel() < 2)
-    for sample, (variant, call) in itertools.product(samples[:sample_count], list(variants(info))):
-        tensors = tensors_in(sample.input, sample.args, sample.kwargs)
+    for (sample, tensors), (variant, call) in itertools.product(cases(samples[:sample_count]), list(variants(info))):
         try:
             with NoticingChance() as watcher:
                 expected = call(*arguments_of(sample, [x.detach().contiguous().clone() for x in tensors]))

@@ -22,6 +22,7 @@ TIERS = [
     ("_planning.boundary",),
     ("_planning.composite",),
     ("_planning.verify", "_planning.planner"),
+    ("_corrections",),
     ("native",),
     ("_runtime",),
     ("__init__",),

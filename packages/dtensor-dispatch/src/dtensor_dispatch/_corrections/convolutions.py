@@ -1,6 +1,7 @@
 """Convolutions. torch's handlers run the local op on whatever they are given.
 
-That is right if only the batch is sharded. We also keep filters that are sharded by output channel, and replicate the rest.
+That is right if the batch is sharded, and for some ways of sharding the image. Of the rest, we keep filters that are
+sharded by output channel, and replicate all else.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,8 @@ import torch
 from .. import _torch
 from .._torch import REPLICATE, DTensor, DTensorSpec, Partial, Shard, decisions
 from . import kinds
-from .decisions import by_name, piece_sizes
+from .decisions import by_name
+from .sizes import has_symbols, piece_sizes, sharded_dim
 
 aten: Any = torch.ops.aten
 
@@ -60,17 +62,51 @@ def _ways(call: dict[str, Any]) -> list[dict[str, Any]] | None:
     data, filters = (_torch.spec_of(tensors[name]) for name in ("input", "weight"))
     if any(tensor.device_mesh != data.mesh for tensor in tensors.values()) or data.mesh.get_coordinate() is None:
         return None
+    if _suits_torch(call, data, [_torch.spec_of(tensors[name]) for name in tensors if name != "input"]):
+        return None
     splits_filters = call["groups"] == 1 and not call["transposed"] and 0 not in piece_sizes(filters, 0)
-    ways = [
+    return [
         _BY_BATCH if of_data == _FIRST else _BY_FILTER if of_filters == _FIRST and splits_filters else _WHOLE
         for of_data, of_filters in zip(data.placements, filters.placements, strict=True)
     ]
-    is_as_expected = all(
-        way is not _BY_FILTER and tensor.placements[dim] == way[name]
-        for dim, way in enumerate(ways)
-        for name, tensor in tensors.items()
-    )
-    return None if is_as_expected else ways
+
+
+def _suits_torch(call: dict[str, Any], data: DTensorSpec, parameters: list[DTensorSpec]) -> bool:
+    mesh_dims = [dim for dim, size in enumerate(data.mesh.shape) if size > 1]
+    if any(spec.placements[dim] != REPLICATE for spec in parameters for dim in mesh_dims):
+        return False
+    cuts = [data.placements[dim] for dim in mesh_dims if data.placements[dim] not in (REPLICATE, _FIRST)]
+    if not all(type(cut) is Shard and cut.dim > 1 for cut in cuts):
+        return False
+    dims = [cut.dim for cut in cuts]
+    if dims and (call["transposed"] or has_symbols(data)):
+        return False
+    if call["padding"][-1] and any(map(sharded_dim, data.placements)):  # then torch swaps edges between neighbours
+        return dims == [data.ndim - 1] and _can_swap_edges(call, data)
+    return all(_has_windows_apart(call, data, dim) for dim in dims)
+
+
+def _window(call: dict[str, Any], dim: int) -> tuple[int, int, int, int]:
+    """Its length, stride, padding and dilation along one dimension of the input."""
+    stride, padding, dilation = (call[name][(dim - 2) % len(call[name])] for name in ("stride", "padding", "dilation"))
+    return call["weight"].size(dim), stride, padding, dilation
+
+
+def _has_windows_apart(call: dict[str, Any], data: DTensorSpec, dim: int) -> bool:
+    """Whether no window lies across two shards."""
+    length, stride, padding, dilation = _window(call, dim)
+    sizes = piece_sizes(data, dim)
+    if padding or (length - 1) * dilation >= stride or 0 in sizes:
+        return False
+    return stride == 1 or (len(sizes) == 1 and min(sizes) % stride == 0)
+
+
+def _can_swap_edges(call: dict[str, Any], data: DTensorSpec) -> bool:
+    """torch finds the neighbours by global rank."""
+    length, stride, padding, dilation = _window(call, data.ndim - 1)
+    is_world = data.mesh.ndim == 1 and decisions.ranks_of(data.mesh) == list(range(torch.distributed.get_world_size()))
+    is_centred = (stride, dilation, length) == (1, 1, 2 * padding + 1)
+    return is_world and is_centred and min(piece_sizes(data, data.ndim - 1)) >= padding
 
 
 def _local(tensor: DTensor | None, ways: list[dict[str, Any]], name: str) -> Any:

@@ -13,10 +13,11 @@ Handler = Callable[[_torch.Op, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Replicated(NamedTuple):
-    """Have torch decide again, with every operand replicated along these mesh dimensions."""
+    """Have torch decide again, with the operands replicated along these mesh dimensions."""
 
     kind: Kind
     mesh_dims: Collection[int]
+    operands: Collection[int] | None = None  # their places, if not all
 
 
 class Handled(NamedTuple):
@@ -78,38 +79,3 @@ def argument_of(op: _torch.Op, args: Any, kwargs: Any, name: str) -> Any:
 
 def by_name(op: _torch.Op, args: Any, kwargs: Any) -> dict[str, Any]:
     return dict(zip((parameter.name for parameter in _torch.schema_of(op).arguments), args, strict=False)) | kwargs
-
-
-def sharded_dim(placement: Any) -> int | None:
-    return placement.dim if isinstance(placement, _torch.Shard | _torch.StridedShard) else None
-
-
-def piece_sizes(spec: DTensorSpec, dim: int) -> set[int]:
-    """The lengths that the ranks' shards have along one dimension. Every rank works out the same."""
-    sizes = {int(spec.shape[dim])}
-    for placement, count in zip(spec.placements, spec.mesh.shape, strict=True):
-        if sharded_dim(placement) == dim:
-            factor = getattr(placement, "split_factor", 1)
-            sizes = {
-                sum(chunk_length(part, count, rank) for part in chunk_lengths(size, factor))
-                for size in sizes
-                for rank in range(count)
-            }
-    return sizes
-
-
-def is_uneven(spec: DTensorSpec, dim: int) -> bool:
-    count = 1
-    for placement, size in zip(spec.placements, spec.mesh.shape, strict=True):
-        if sharded_dim(placement) == dim:
-            count *= size * getattr(placement, "split_factor", 1)
-    return bool(spec.shape[dim] % count != 0) and len(piece_sizes(spec, dim)) > 1
-
-
-def chunk_length(size: int, count: int, index: int) -> int:
-    longest = -(-size // count)
-    return max(0, min(longest, size - index * longest))
-
-
-def chunk_lengths(size: int, count: int) -> list[int]:
-    return [chunk_length(size, count, index) for index in range(count)]

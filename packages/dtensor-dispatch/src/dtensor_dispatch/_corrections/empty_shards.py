@@ -1,3 +1,77 @@
-HANDLERS = {}
-def review(d): return None
-def depends_on_sizes(d): return False
+"""Ops that reject an empty tensor. A rank with an empty shard raises, while the others go on to the next collective."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _torch
+from .._torch import DTensor, DTensorSpec, decisions
+from . import kinds
+from .decisions import Decision, Remedy, Replicated
+from .sizes import has_symbols, is_uneven, piece_sizes, sharded_dim
+from .shares import replicated
+
+aten: Any = torch.ops.aten
+
+# They need an element along each dimension that they reduce.
+_REDUCTIONS = frozenset({"max", "min", "amax", "amin", "aminmax", "_foreach_max"})
+_NORMS = frozenset({"linalg_vector_norm", "_foreach_norm"})
+# They need one along every dimension.
+_OTHERS = frozenset({})
+
+
+def review(decision: Decision) -> Remedy:
+    found = {place: dims for place, spec in enumerate(decision.used) if (dims := _emptying(spec, _needed(decision)))}
+    if not found:
+        return None
+    is_listed = _torch.works_on_lists(decision.name)
+    return Replicated(kinds.Kind.EMPTY_SHARD, set().union(*found.values()), found.keys() if is_listed else None)
+
+
+def depends_on_sizes(decision: Decision) -> bool:
+    """Whether another uneven size might leave a shard empty."""
+    return _needed(decision) is not None and any(
+        is_uneven(spec, dim) for spec in decision.used if not has_symbols(spec) for dim in range(spec.ndim)
+    )
+
+
+def _needed(decision: Decision) -> Callable[[int, int], bool] | None:
+    """Given a dimension and how many there are: whether the op needs an element along it."""
+    if decision.name in _NORMS:
+        order = decision.argument("ord")
+        if not isinstance(order, int | float) or 0 <= order < math.inf:
+            return None
+    elif decision.name in _OTHERS:
+        return lambda dim, count: True
+    elif decision.name not in _REDUCTIONS or decision.argument("other") is not None:
+        return None
+    given = decision.argument("dim")
+    dims = [given] if isinstance(given, int) else given
+    return lambda dim, count: not dims or dim in dims or dim - count in dims
+
+
+def _emptying(spec: DTensorSpec, is_needed: Callable[[int, int], bool] | None) -> set[int]:
+    """The mesh dimensions that leave some rank without an element."""
+    if is_needed is None or has_symbols(spec):
+        return set()
+    dims = enumerate(map(sharded_dim, spec.placements))
+    return {
+        mesh_dim
+        for mesh_dim, dim in dims
+        if dim is not None and is_needed(dim, spec.ndim) and spec.shape[dim] and 0 in piece_sizes(spec, dim)
+    }
+
+
+def _index_of_extreme(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
+    tensor, *rest = args
+    if isinstance(tensor, DTensor):
+        spec, along = _torch.spec_of(tensor), rest[0] if rest else kwargs.get("dim")
+        if mesh_dims := _emptying(spec, lambda dim, count: along in (None, dim, dim - count)):
+            kinds.note(kinds.Kind.EMPTY_SHARD, op)
+            tensor = decisions.moved(tensor, replicated(spec, mesh_dims).placements)
+    return stock(op, (tensor, *rest), kwargs)
+
+
+HANDLERS = dict.fromkeys((aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim), _index_of_extreme)

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _torch
 from . import kinds
-from .decisions import chunk_lengths, sharded_dim
+from .sizes import chunk_lengths, sharded_dim
 
 
 def merging_soundly(merge: Callable[..., list[Any]]) -> Callable[..., list[Any]]:

@@ -65,7 +65,7 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
             scope.depend_on_sizes()
         remedy = next(filter(None, (review(decision) for review in _REVIEWERS)), None)
         if isinstance(remedy, Replicated):
-            asked = decisions.with_specs(schema, [replicated(spec, remedy.mesh_dims) for spec in decision.given])
+            asked = decisions.with_specs(schema, list(_operands_for(decision, remedy)))
             kinds.note(remedy.kind, schema.op)
             sharding = stock(propagator, asked) if asked == schema else decide(propagator, asked)
             decision = Decision(schema, decisions.redistributing(sharding, schema, asked))
@@ -81,6 +81,11 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
         return sharding
 
     return decide
+
+
+def _operands_for(decision: Decision, remedy: Replicated) -> Iterator[_torch.DTensorSpec]:
+    for place, spec in enumerate(decision.given):
+        yield replicated(spec, remedy.mesh_dims) if remedy.operands is None or place in remedy.operands else spec
 
 
 def _handling(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,7 +9,8 @@ import torch
 from .. import _torch
 from .._torch import REPLICATE, DTensor, Partial, decisions
 from . import kinds
-from .decisions import Decision, Handled, Remedy, Replicated, by_name, is_uneven, sharded_dim
+from .decisions import Decision, Handled, Remedy, Replicated, by_name
+from .sizes import is_uneven, sharded_dim
 
 _MEAN, _SUM = 1, 2  # as ops take `reduction`
 _WEIGHTED = frozenset({"nll_loss_forward", "nll_loss2d_forward"})  # they also return the weight of their targets

@@ -1,7 +1,7 @@
 """What the corrections of writes have in common: finding what an op writes to, and making a value partial again."""
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -27,12 +27,12 @@ def can_share_out(placement: Placement) -> bool:
 
 def own_share(value: torch.Tensor, spec: DTensorSpec, mesh_dims: Sequence[int]) -> torch.Tensor:
     """This rank's term of a value that all ranks have. The first takes all of a sum, which is exact for any dtype."""
-    return value if all(_holds_sums(spec, mesh_dims)) else torch.zeros_like(value)
+    return value if holds_sums(spec, mesh_dims) else torch.zeros_like(value)
 
 
-def _holds_sums(spec: DTensorSpec, mesh_dims: Sequence[int]) -> Iterator[bool]:
+def holds_sums(spec: DTensorSpec, mesh_dims: Sequence[int]) -> bool:
     coordinate = spec.mesh.get_coordinate() or ()
-    return (coordinate[dim] == 0 for dim in mesh_dims if spec.placements[dim].is_partial("sum"))
+    return all(coordinate[dim] == 0 for dim in mesh_dims if spec.placements[dim].is_partial("sum"))
 
 
 def warn_of_lost_write(op: _torch.Op) -> None:

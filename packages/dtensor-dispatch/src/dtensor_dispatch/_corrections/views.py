@@ -10,7 +10,7 @@ import torch
 from .. import _torch
 from .._torch import DTensor, decisions
 from . import kinds
-from .decisions import sharded_dim
+from .sizes import sharded_dim
 from .shares import can_share_out, own_share, warn_of_lost_write, written_parameters
 
 

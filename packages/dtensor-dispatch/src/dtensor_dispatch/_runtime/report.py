@@ -5,12 +5,13 @@ import os
 import sys
 from typing import Any, TextIO
 
+from .._corrections.kinds import applied
 from .stats import all_counters, stats
 from .switch import state
 
 
 def report(*, json: bool = False, rank: int | None = 0, file: TextIO | None = None) -> None:
-    """Print hits, misses and fallbacks by op, and the redistributions that ops caused on their own.
+    """Print hits, misses and fallbacks by op, the corrections, and the redistributions that ops caused on their own.
 
     Only `rank` prints, or with None, every rank. No rank communicates.
     """
@@ -52,6 +53,9 @@ def _facts() -> dict[str, Any]:
         "taken_apart": [
             {"op": name, "reason": reason, "count": count} for (name, reason), count in total.taken_apart.items()
         ],
+        "corrections": [
+            {"op": op, "fault": kind.value, "corrected": corrected} for (kind, op), corrected in applied.copy().items()
+        ],
     }
 
 
@@ -67,6 +71,8 @@ def _text(facts: dict[str, Any]) -> str:
     reasons = [(count, f"{op['op']}: {reason}") for op in ops for reason, count in op["fallbacks"].items()]
     caused = [(row["count"], row["bytes"], f"{row['op']}: {row['from']} to {row['to']}") for row in redistributions]
     apart = [(row["count"], f"{row['op']}: {row['reason']}") for row in facts["taken_apart"]]
+    faults = [("corrected" if row["corrected"] else "warned", f"{row['op']}: {row['fault']}") for row in facts["corrections"]]
+    lines += _table(("outcome", "fault of torch's"), faults)
     lines += _table(("hits", "misses", "fallbacks", "op"), counts)
     lines += _table(("count", "fallback"), sorted(reasons, reverse=True))
     lines += _table(("count", "taken apart"), sorted(apart, reverse=True))

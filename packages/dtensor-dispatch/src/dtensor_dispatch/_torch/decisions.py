@@ -10,7 +10,7 @@ from torch.distributed.tensor._op_schema import OutputSharding
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache as clear_torchs_caches
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import DTensor, DTensorSpec, OpSchema, Placement, dispatcher, propagator, redistribution
+from . import DeviceMesh, DTensor, DTensorSpec, OpSchema, Placement, dispatcher, propagator, redistribution
 
 __all__ = ["OutputSharding", "clear_torchs_caches", "is_tracing", "tree_leaves", "tree_map_only"]
 
@@ -76,6 +76,11 @@ def moved(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
 
 def has_default_order(spec: DTensorSpec) -> bool:
     return bool(spec.shard_order == DTensorSpec(spec.mesh, spec.placements).shard_order)
+
+
+def ranks_of(line: DeviceMesh) -> list[int]:
+    """Without a tensor op, which a tracer would see."""
+    return list(line._flatten_rank_map) if line.size() == len(line._flatten_rank_map) else []
 
 
 def base_of(tensor: torch.Tensor) -> Any:
