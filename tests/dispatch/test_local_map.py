@@ -139,3 +139,21 @@ def test_it_compiles(line):
     mapped, x = local_map(torch.neg, S, (S,), device_mesh=line), put(GRID, line, *S)
     compiled = torch.compile(lambda x: mapped(x) + 1, backend="aot_eager", fullgraph=True)
     assert torch.equal(compiled(x).to_local(), mapped(x).to_local() + 1)
+
+
+@pytest.mark.parametrize("kept", ["nothing", "the result", "a view of it"])
+def test_only_a_result_that_no_one_else_holds_is_wrapped_without_a_view(line, kept):
+    held = []
+
+    def negate(x):
+        result = -x
+        held.append({"nothing": None, "the result": result, "a view of it": result.t()}[kept])
+        return result
+
+    mapped, x = local_map(negate, S, (S,)), put(GRID, line, *S)
+    assert_same_as_stock(lambda: mapped(x))
+    result = mapped(x)
+    assert result._local_tensor._is_view() == (kept != "nothing")
+    if kept == "the result":
+        held[-1].unsqueeze_(0)
+    assert torch.equal(result.to_local(), -x.to_local())

@@ -30,6 +30,7 @@ cdef extern from "shim/kernel.h" namespace "c10" nogil:
         Tensor()
         TensorImpl* unsafeGetTensorImpl()
         bint defined()
+        size_t use_count()
         bint is_inference()
         bint is_cpu()
         bint requires_grad()

@@ -90,9 +90,9 @@ cdef object wrap_mapped(result, out_placements, mesh, Py_ssize_t bound, ReadCall
     each = out_placements if isinstance(out_placements, tuple) else (out_placements,)
     if not bypassed_by_layers.any_patched():
         if is_ordinary(<PyObject*>result) and len(each) == 1:
-            return made_dtensor_now(result, mesh, each[0])
+            return made_dtensor_now(result, mesh, each[0], is_ours_alone(<PyObject*>result))
         if type(result) is tuple and len(result) == len(each) and all([is_ordinary(<PyObject*>one) for one in result]):
-            return tuple([made_dtensor_now(result[i], mesh, each[i]) for i in range(len(each))])
+            return tuple([made_dtensor_now(result[i], mesh, each[i], False) for i in range(len(each))])
     # The function has run. torch wraps or rejects any other result, as that of a function that only returns it.
     arguments = (returning(result), out_placements, None, None, mesh) + (False,) * (bound - 5) + (NoDTensor(),)
     call.arguments, call.flagged_count = PySequence_Fast_ITEMS(arguments), len(arguments)
@@ -100,10 +100,20 @@ cdef object wrap_mapped(result, out_placements, mesh, Py_ssize_t bound, ReadCall
     return call.on_stock()
 
 
-cdef inline object made_dtensor_now(local, mesh, placements):
+cdef inline bint is_ours_alone(PyObject* result) noexcept:
+    """Then no one could change it behind a DTensor, which is what the view in from_local guards against."""
+    if result.ob_refcnt != 1 or Py_TYPE(<object>result) != shim.tensor_type:
+        return False
+    return tensor_of(result).use_count() == 1 and not tensor_of(result).requires_grad()
+
+
+cdef inline object made_dtensor_now(local, mesh, placements, bint needs_no_view):
     cdef shim.OneCall one_call
     one_call.enter()
-    return wrapped(made_dtensor(local, mesh, placements))
+    made = made_dtensor(local, mesh, placements)
+    if needs_no_view and type(made) is Unwrapped:
+        (<Unwrapped>made).owes_view = False
+    return wrapped(made)
 
 
 class NoDTensor:
