@@ -99,7 +99,10 @@ def check_op(info, mesh, lockstep, sample_count, layout_count):
     dtype = next((d for d in (torch.float32, torch.int64, torch.complex64) if info.supports_dtype(d, "cpu")), None)
     if dtype is None:
         return
-    chance, needs_grad = random.Random(f"{info.full_name} {mesh.shape}"), info.supports_autograd and dtype != torch.int64
+    chance, needs_grad = (
+        random.Random(f"{info.full_name} {mesh.shape}"),
+        info.supports_autograd and dtype != torch.int64,
+    )
     samples = [sample for sample in info.sample_inputs("cpu", dtype, requires_grad=needs_grad) if is_ordinary(sample)]
     chance.shuffle(samples)
     samples.sort(key=lambda sample: tensors_in(sample.input, sample.args, sample.kwargs)[0].numel() < 2)
@@ -124,7 +127,10 @@ def check_op(info, mesh, lockstep, sample_count, layout_count):
             text = f"{info.full_name} {variant} {shapes} {others}: {' '.join(str(seen).split())[:200]}"
             if verdict is Verdict.RAISES and layouts is not replicated:
                 dtensor_dispatch.enable(corrections=False)
-                if judge(lockstep, functools.partial(run, layouts), expected, values)[0] in (Verdict.RIGHT, Verdict.WRONG):
+                if judge(lockstep, functools.partial(run, layouts), expected, values)[0] in (
+                    Verdict.RIGHT,
+                    Verdict.WRONG,
+                ):
                     verdict, text = Verdict.WRONG, f"{text}, and stock does not raise"
                 dtensor_dispatch.enable(corrections=True)
             yield verdict, text

@@ -10,8 +10,8 @@ from .. import _torch
 from .._torch import DTensor, DTensorSpec, decisions
 from . import kinds
 from .decisions import Decision, Remedy, Replicated
-from .sizes import has_symbols, is_uneven, piece_sizes, sharded_dim
 from .shares import replicated
+from .sizes import has_symbols, is_uneven, piece_sizes, sharded_dim
 
 aten: Any = torch.ops.aten
 

@@ -17,7 +17,9 @@ _WEIGHTED = frozenset({"nll_loss_forward", "nll_loss2d_forward"})  # they also r
 
 
 def review(decision: Decision) -> Remedy:
-    split = [dim for dim in decision.mesh_dims() if any(sharded_dim(s.placements[dim]) is not None for s in decision.used)]
+    split = [
+        dim for dim in decision.mesh_dims() if any(sharded_dim(s.placements[dim]) is not None for s in decision.used)
+    ]
     if not split:
         return None
     averaged = [dim for dim in split if any(spec.placements[dim].is_partial("avg") for spec in decision.results)]

@@ -5,7 +5,7 @@ from typing import Any
 from .. import _torch
 from .._torch import decisions
 from . import kinds
-from .decisions import Decision, Handled, Remedy, Replicated
+from .decisions import Decision, Handled, Remedy
 from .shares import holds_sums
 from .views import write_back_one
 

@@ -10,8 +10,8 @@ import torch
 from .. import _torch
 from .._torch import DTensor, decisions
 from . import kinds
-from .sizes import sharded_dim
 from .shares import can_share_out, own_share, warn_of_lost_write, written_parameters
+from .sizes import sharded_dim
 
 
 def write_back(op: _torch.Op, args: Any, kwargs: Any) -> None:

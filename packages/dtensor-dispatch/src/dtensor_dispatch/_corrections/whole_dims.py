@@ -1,3 +1,9 @@
 HANDLERS = {}
-def review(d): return None
-def depends_on_sizes(d): return False
+
+
+def review(d):
+    return None
+
+
+def depends_on_sizes(d):
+    return False

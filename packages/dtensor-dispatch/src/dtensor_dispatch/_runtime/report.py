@@ -71,7 +71,9 @@ def _text(facts: dict[str, Any]) -> str:
     reasons = [(count, f"{op['op']}: {reason}") for op in ops for reason, count in op["fallbacks"].items()]
     caused = [(row["count"], row["bytes"], f"{row['op']}: {row['from']} to {row['to']}") for row in redistributions]
     apart = [(row["count"], f"{row['op']}: {row['reason']}") for row in facts["taken_apart"]]
-    faults = [("corrected" if row["corrected"] else "warned", f"{row['op']}: {row['fault']}") for row in facts["corrections"]]
+    faults = [
+        ("corrected" if row["corrected"] else "warned", f"{row['op']}: {row['fault']}") for row in facts["corrections"]
+    ]
     lines += _table(("outcome", "fault of torch's"), faults)
     lines += _table(("hits", "misses", "fallbacks", "op"), counts)
     lines += _table(("count", "fallback"), sorted(reasons, reverse=True))

@@ -31,6 +31,7 @@ cdef extern from "shim/kernel.h" namespace "c10" nogil:
         TensorImpl* unsafeGetTensorImpl()
         bint defined()
         bint is_view()
+        size_t use_count()
         bint is_inference()
         bint is_cpu()
         bint requires_grad()
