@@ -64,11 +64,14 @@ def arguments_of(sample, copies):
     return tree_unflatten(leaves, tree)
 
 
+def has_exact_terms(x):
+    """Ops on the terms of a huge number round by more than we allow."""
+    return x.is_floating_point() and not (x.isfinite() & (x.abs() > 1e4)).any()
+
+
 def layouts_for(tensors, mesh, count, chance):
     """A layout for each tensor, `count` times over. Every placement of every tensor has its turn before any repeats."""
-    choices = [
-        [Replicate(), *map(Shard, range(x.dim())), *[Partial()] * x.is_floating_point()] for x in tensors
-    ]  # fmt: skip
+    choices = [[Replicate(), *map(Shard, range(x.dim())), *[Partial()] * has_exact_terms(x)] for x in tensors]
     turns = [(place, one) for place, each in enumerate(choices) for one in each[1:]]
     chance.shuffle(turns)
     found = {}
@@ -89,7 +92,7 @@ def cases(samples):
     """Each with its tensors. The first also comes cut to 4, which is even on two ranks, and leaves a third nothing."""
     found = [(sample, tensors_in(sample.input, sample.args, sample.kwargs)) for sample in samples]
     for sample, tensors in found[:1]:
-        if any(size > 4 for x in tensors for size in x.shape):
+        if any(size > 4 for x in tensors for size in x.shape) and not sample.kwargs.get("unsafe"):
             found.append((sample, [x[(slice(4),) * x.dim()] for x in tensors]))
     return found
 
@@ -145,7 +148,9 @@ def check_ops(mesh, choose, sample_count, layout_count):
     from torch.testing._internal.common_methods_invocations import op_db
 
     def give_up(*_):
-        raise TooSlow
+        if not lockstep.is_talking:
+            raise TooSlow
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
 
     warnings.simplefilter("ignore")
     logging.disable()

@@ -5,12 +5,12 @@ Before each collective, and at the end of a call, the ranks meet and say where t
 
 import contextlib
 import functools
-import signal
 import zlib
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
 
 COLLECTIVES = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")
 
@@ -23,16 +23,22 @@ class Lockstep:
     def __init__(self):
         self._group = dist.new_group()
         self.is_broken = False
+        self.is_talking = False  # a timer must not interrupt then, which would leave the ranks a collective apart
+
+    @contextlib.contextmanager
+    def _talking(self):
+        self.is_talking = True
+        try:
+            yield
+        finally:
+            self.is_talking = False
 
     def share(self, *numbers):
-        """Every rank's numbers. No timer interrupts this, which would leave the ranks a meeting apart."""
-        found = torch.empty(dist.get_world_size(), len(numbers), dtype=torch.int64)
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGVTALRM])
-        try:
+        """Every rank's numbers."""
+        with _disable_current_modes():
+            found = torch.empty(dist.get_world_size(), len(numbers), dtype=torch.int64)
             self._group.allgather([list(found)], [torch.tensor(numbers)]).wait()
             return found.tolist()
-        finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGVTALRM])
 
     def meet(self, place, peers=(), size=0):
         if not self.is_broken:
@@ -54,13 +60,16 @@ class Lockstep:
         def kernel(op, keys, tensor, *args):
             group = args[-1]
             group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
-            self.meet(op.name(), dist.get_process_group_ranks(group), tensor.nbytes)
-            return op.redispatch(keys.remove(torch.DispatchKey.BackendSelect), tensor, *args)
+            with self._talking():
+                if not tensor.is_meta:
+                    self.meet(op.name(), dist.get_process_group_ranks(group), tensor.nbytes)
+                return op.redispatch(keys.remove(torch.DispatchKey.BackendSelect), tensor, *args)
 
         def meeting_first(name, function):
             def call(*args, **kwargs):
-                self.meet(name)
-                return function(*args, **kwargs)
+                with self._talking():
+                    self.meet(name)
+                    return function(*args, **kwargs)
 
             return mock.patch.object(dist, name, call)
 

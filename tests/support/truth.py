@@ -32,7 +32,7 @@ def spread(tensor, mesh, *placements):
     local = distribute_tensor(tensor.detach().contiguous().clone(), mesh, whole, src_data_rank=None).to_local()
     for placement, index in zip(placements, mesh.get_coordinate(), strict=True):
         if placement.is_partial("sum"):
-            local = torch.where(local.isfinite(), local * (2, -1, 0)[min(index, 2)], local * (index == 0))
+            local = torch.where(local.isfinite(), local * (2, -1, 0)[min(index, 2)], local if index == 0 else 0)
         elif placement.is_partial("max"):
             local = local - (index != 1)
     stride = torch.empty(tensor.shape, device="meta").stride()
@@ -78,6 +78,8 @@ def judge(lockstep, call, expected, values=True):
         except TooSlow:
             verdict = Verdict.TOO_SLOW
         except Exception as error:
+            if "gloo" in str(error):  # the group is lost, and every later call would raise
+                raise
             verdict, seen = Verdict.RAISES, repr(error)
     has_warned = any(issubclass(one.category, dtensor_dispatch.WrongResultWarning) for one in caught)
     kept_in_step = lockstep.finish()

@@ -75,6 +75,8 @@ def _suits_torch(call: dict[str, Any], data: DTensorSpec, parameters: list[DTens
     mesh_dims = [dim for dim, size in enumerate(data.mesh.shape) if size > 1]
     if any(spec.placements[dim] != REPLICATE for spec in parameters for dim in mesh_dims):
         return False
+    if not has_symbols(data) and 0 in piece_sizes(data, 0):  # torch's rule then expects a gather that is not made
+        return False
     cuts = [data.placements[dim] for dim in mesh_dims if data.placements[dim] not in (REPLICATE, _FIRST)]
     if not all(type(cut) is Shard and cut.dim > 1 for cut in cuts):
         return False

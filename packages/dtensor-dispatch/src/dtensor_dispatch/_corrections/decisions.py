@@ -1,4 +1,4 @@
-"""What torch has decided for one call, and the two ways to overrule it."""
+"""What torch has decided for one call, and the ways to overrule it."""
 
 import dataclasses
 import functools
@@ -20,6 +20,14 @@ class Replicated(NamedTuple):
     operands: Collection[int] | None = None  # their places, if not all
 
 
+class Restated(NamedTuple):
+    """Have torch decide again, with one argument in a form that means the same, and that its rule understands."""
+
+    kind: Kind
+    name: str
+    value: Any
+
+
 class Handled(NamedTuple):
     """Run each such call in Python."""
 
@@ -28,7 +36,7 @@ class Handled(NamedTuple):
     can_be_replayed: bool = False  # the loop knows when torch's decision holds
 
 
-Remedy = Replicated | Handled | None
+Remedy = Replicated | Restated | Handled | None
 
 
 @dataclasses.dataclass
@@ -64,6 +72,9 @@ class Decision:
     def mesh_dims(self) -> Iterator[int]:
         """Those with several ranks. Nothing can go wrong along another."""
         return (dim for dim, size in enumerate(self.mesh.shape) if size > 1)
+
+    def is_given(self, name: str) -> bool:
+        return name in by_name(self.op, self.schema.args_schema, self.schema.kwargs_schema)
 
     def argument(self, name: str) -> Any:
         """None if the op has no such argument."""

@@ -1,6 +1,7 @@
 """Ops that reject an empty tensor. A rank with an empty shard raises, while the others go on to the next collective."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,8 @@ aten: Any = torch.ops.aten
 # They need an element along each dimension that they reduce.
 _REDUCTIONS = frozenset({"max", "min", "amax", "amin", "aminmax", "_foreach_max"})
 _NORMS = frozenset({"linalg_vector_norm", "_foreach_norm"})
-# They need one along every dimension.
-_OTHERS = frozenset({})
+# They allow an empty batch, but need an element along every other dimension.
+_ON_IMAGES = re.compile(r"pool[123]d|pad[123]d|upsample|grid_sampler|im2col|col2im")
 
 
 def review(decision: Decision) -> Remedy:
@@ -43,8 +44,10 @@ def _needed(decision: Decision) -> Callable[[int, int], bool] | None:
         order = decision.argument("ord")
         if not isinstance(order, int | float) or 0 <= order < math.inf:
             return None
-    elif decision.name in _OTHERS:
+    elif decision.name.startswith("_fft_"):  # MKL rejects an empty batch, or crashes
         return lambda dim, count: True
+    elif _ON_IMAGES.search(decision.name):
+        return lambda dim, count: dim > 0 or count < 4  # with fewer dimensions, there may be no batch
     elif decision.name not in _REDUCTIONS or decision.argument("other") is not None:
         return None
     given = decision.argument("dim")

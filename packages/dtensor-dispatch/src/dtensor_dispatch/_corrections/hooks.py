@@ -9,14 +9,12 @@ from .. import _torch
 from .._planning import scope
 from .._planning.lru import Lru
 from .._torch import decisions, rules
-from . import convolutions, empty_shards, gathers, kinds, lookups, means, partials, views, whole_dims, writes
-from .decisions import Decision, Handled, HandledSharding, Remedy, Replicated
+from . import conjugates, convolutions, empty_shards, gathers, kinds, lookups, means, partials, views, whole_dims, writes
+from .decisions import Decision, Handled, HandledSharding, Remedy, Replicated, Restated
 from .shares import replicated
 
 # The first that objects to a decision has its way.
-_REVIEWERS: tuple[Callable[[Decision], Remedy], ...] = (
-    *(partials.review, whole_dims.review, empty_shards.review, means.review, writes.review, lookups.review),
-)
+_REVIEWERS = [one.review for one in (partials, whole_dims, empty_shards, means, writes, lookups, conjugates)]
 _REVISION = 1  # of what the corrections put in a traced graph
 
 _handled: Lru[HandledSharding] = Lru()  # torch does not cache these
@@ -64,6 +62,12 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
         if empty_shards.depends_on_sizes(decision):
             scope.depend_on_sizes()
         remedy = next(filter(None, (review(decision) for review in _REVIEWERS)), None)
+        if isinstance(remedy, Restated):
+            again = decide(propagator, decisions.with_argument(schema, remedy.name, remedy.value))
+            if again.output_spec == sharding.output_spec and Decision(schema, again).used == decision.used:
+                return sharding
+            kinds.note(remedy.kind, schema.op)
+            return again
         if isinstance(remedy, Replicated):
             asked = decisions.with_specs(schema, list(_operands_for(decision, remedy)))
             kinds.note(remedy.kind, schema.op)

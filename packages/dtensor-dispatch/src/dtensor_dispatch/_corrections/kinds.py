@@ -16,7 +16,7 @@ class Kind(enum.Enum):
     LOST_WRITE = "a write to a redistributed copy"
     CONVOLUTION = "a convolution in a layout that its handler does not expect"
     FLATTENED_GATHER = "an uneven gather over a flattened mesh"
-    EMPTY_SHARD = "an empty shard that makes one rank raise"
+    EMPTY_SHARD = "an empty or short shard that makes only some ranks raise"
     SHARED_MASK = "two lookups that share a mask"
     PARTIAL_NUMBER = "one rank's share read as a number"
     SPLIT = "a dimension that is sharded where the op needs all of it"

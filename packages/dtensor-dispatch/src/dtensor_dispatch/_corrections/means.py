@@ -47,7 +47,8 @@ def _summing(op: _torch.Op, call: dict[str, Any]) -> Any:
     kinds.note(kinds.Kind.MEAN, op)
     names = [parameter.name for parameter in _torch.schema_of(op).arguments if not parameter.kwarg_only]
     call = call | {"reduction": _SUM}
-    return op(*(call.pop(name) for name in names if name in call), **call)
+    positional = [call.pop(name) for name in names if name in call]
+    return op(*positional, **call)
 
 
 def _from_sum(op: _torch.Op, args: Any, kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from .views import write_back_one
 
 
 def review(decision: Decision) -> Remedy:
-    written = dict(written_parameters(decision.op))
+    written = dict(written_parameters(decision.op)) or _running_statistics(decision)
     if not written or decision.used is decision.given or torch.Tag.inplace_view in decision.op.tags:
         return None
     positions = [i for i, value in enumerate(decision.schema.args_schema) for _ in decisions.specs_in(value)]
@@ -25,6 +25,14 @@ def review(decision: Decision) -> Remedy:
         for position, given, used in zip(positions, decision.given, decision.used, strict=True)
     ]
     return Handled(kinds.Kind.LOST_WRITE, functools.partial(_through_copies, targets)) if any(targets) else None
+
+
+def _running_statistics(decision: Decision) -> dict[int, str]:
+    """The schemas of some batch norms do not say that they update these."""
+    if not decision.name.endswith("batch_norm") or not decision.argument("training"):
+        return {}
+    parameters = enumerate(_torch.schema_of(decision.op).arguments)
+    return {position: one.name for position, one in parameters if one.name in ("running_mean", "running_var")}
 
 
 def _through_copies(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:

@@ -53,6 +53,13 @@ def with_specs(schema: OpSchema, specs: Sequence[DTensorSpec]) -> OpSchema:
     return OpSchema(schema.op, arguments, schema.kwargs_schema, schema_info=schema.schema_info)
 
 
+def with_argument(schema: OpSchema, name: str, value: Any) -> OpSchema:
+    names = [parameter.name for parameter in schema.op._schema.arguments]
+    args = tuple(value if one == name else given for one, given in zip(names, schema.args_schema, strict=False))
+    kwargs = {one: value if one == name else given for one, given in schema.kwargs_schema.items()}
+    return OpSchema(schema.op, args, kwargs, schema_info=schema.schema_info)
+
+
 def redistributing(sharding: OutputSharding, given: OpSchema, asked: OpSchema) -> OutputSharding:
     """For the call `given`, a decision that was made for the operands of `asked`."""
     if sharding.needs_redistribute:
