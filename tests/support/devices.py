@@ -136,7 +136,14 @@ class Device:
             for _ in ([what] if what == "kernel" else repeats)
         ]
 
+    def _free_last_backward(self):
+        """The device's thread lets go of a backward's gradients after its caller goes on, but before the next one."""
+        nothing = torch.empty(0, device=self.type, requires_grad=True)
+        with torch.enable_grad():
+            nothing.clone().backward(nothing.detach())
+
     def observe(self, run):
+        self._free_last_backward()
         gc.collect()
         torch.manual_seed(0)
         self.module.reset_peak_memory_stats()
