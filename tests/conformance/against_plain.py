@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import logging
+import os
 import random
 import signal
 import warnings
@@ -18,6 +19,8 @@ from support.lockstep import Lockstep
 from support.truth import TooSlow, Verdict, judge, spread
 
 from .harness import is_ordinary, time_limit
+
+SEED = os.environ.get("CONFORMANCE_SEED", "0")
 
 
 class NoticingChance(TorchDispatchMode):
@@ -103,7 +106,7 @@ def check_op(info, mesh, lockstep, sample_count, layout_count):
     if dtype is None:
         return
     chance, needs_grad = (
-        random.Random(f"{info.full_name} {mesh.shape}"),
+        random.Random(f"{SEED} {info.full_name} {mesh.shape}"),
         info.supports_autograd and dtype != torch.int64,
     )
     samples = [sample for sample in info.sample_inputs("cpu", dtype, requires_grad=needs_grad) if is_ordinary(sample)]

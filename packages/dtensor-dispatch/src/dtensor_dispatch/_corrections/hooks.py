@@ -59,6 +59,8 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
         decision = Decision(schema, sharding)
         if not _switch.on or not decision.given or rules.has_foreign_rule(schema.op):
             return sharding
+        if any(spec.mesh != decision.mesh or spec.tensor_meta is None for spec in decision.given + decision.results):
+            return sharding  # as for lists whose tensors lie on several meshes
         if empty_shards.depends_on_sizes(decision):
             scope.depend_on_sizes()
         remedy = next(filter(None, (review(decision) for review in _REVIEWERS)), None)
