@@ -65,7 +65,7 @@ def set_up():
     library = torch.library.Library("_c10d_functional", "IMPL")
     for name in MIRRORED:
         library.impl(name, functools.partial(mirror, name), "BackendSelect")
-    dtensor_dispatch.enable(strict=True)
+    dtensor_dispatch.enable(strict=True, corrections=False)
     return op_db, dist.init_device_mesh("cpu", (2,)), library
 
 

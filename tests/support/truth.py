@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.utils._pytree import tree_leaves
 
 import dtensor_dispatch
+from dtensor_dispatch._corrections import kinds
 from support.lockstep import Stranded
 
 
@@ -68,6 +69,7 @@ def difference(got, expected, values=True):
 def judge(lockstep, call, expected, values=True):
     """The verdict, on which all ranks agree, and what this rank saw."""
     verdict, seen = Verdict.RIGHT, None
+    kinds.forget()  # or only the first call from each line would warn
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

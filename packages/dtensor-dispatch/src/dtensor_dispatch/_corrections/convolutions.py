@@ -1,7 +1,7 @@
 """Convolutions. torch's handlers run the local op on whatever they are given.
 
-That is right if the batch is sharded, and for some ways of sharding the image. Of the rest, we keep filters that are
-sharded by output channel, and replicate all else.
+That is right if the batch is sharded, and for some ways of sharding the image. Of the rest, we keep an image whose
+shards share no window, and filters that are sharded by output channel, and replicate all else.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,6 @@ aten: Any = torch.ops.aten
 _FIRST, _SECOND = Shard(0), Shard(1)
 # The placements along one mesh dimension. A gradient is partial where its tensor is replicated and the output is not.
 _WHOLE = {"input": REPLICATE, "weight": REPLICATE, "bias": REPLICATE, "output": REPLICATE}
-_BY_BATCH = _WHOLE | {"input": _FIRST, "output": _FIRST}
 _BY_FILTER = _WHOLE | {"weight": _FIRST, "bias": _FIRST, "output": _SECOND}
 
 
@@ -65,10 +64,13 @@ def _ways(call: dict[str, Any]) -> list[dict[str, Any]] | None:
     if _suits_torch(call, data, [_torch.spec_of(tensors[name]) for name in tensors if name != "input"]):
         return None
     splits_filters = call["groups"] == 1 and not call["transposed"] and 0 not in piece_sizes(filters, 0)
-    return [
-        _BY_BATCH if of_data == _FIRST else _BY_FILTER if of_filters == _FIRST and splits_filters else _WHOLE
-        for of_data, of_filters in zip(data.placements, filters.placements, strict=True)
-    ]
+
+    def way(of_data: Any, of_filters: Any) -> dict[str, Any]:
+        if of_data == _FIRST or (_cuts_image(call, data, of_data) and _has_windows_apart(call, data, of_data.dim)):
+            return _WHOLE | {"input": of_data, "output": of_data}
+        return _BY_FILTER if of_filters == _FIRST and splits_filters else _WHOLE
+
+    return list(map(way, data.placements, filters.placements))
 
 
 def _suits_torch(call: dict[str, Any], data: DTensorSpec, parameters: list[DTensorSpec]) -> bool:
@@ -78,14 +80,23 @@ def _suits_torch(call: dict[str, Any], data: DTensorSpec, parameters: list[DTens
     if not has_symbols(data) and 0 in piece_sizes(data, 0):  # torch's rule then expects a gather that is not made
         return False
     cuts = [data.placements[dim] for dim in mesh_dims if data.placements[dim] not in (REPLICATE, _FIRST)]
-    if not all(type(cut) is Shard and cut.dim > 1 for cut in cuts):
+    if cuts and not (all(_cuts_image(call, data, cut) for cut in cuts) and _rule_keeps_layout(call)):
         return False
     dims = [cut.dim for cut in cuts]
-    if dims and (call["transposed"] or has_symbols(data)):
-        return False
     if call["padding"][-1] and any(map(sharded_dim, data.placements)):  # then torch swaps edges between neighbours
         return dims == [data.ndim - 1] and _can_swap_edges(call, data)
     return all(_has_windows_apart(call, data, dim) for dim in dims)
+
+
+def _cuts_image(call: dict[str, Any], data: DTensorSpec, placement: Any) -> bool:
+    return type(placement) is Shard and placement.dim > 1 and not call["transposed"] and not has_symbols(data)
+
+
+def _rule_keeps_layout(call: dict[str, Any]) -> bool:
+    """The handler names its result as the rule says, but never redistributes as the rule says."""
+    settings = [call[name] for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")]
+    sharding = decisions.decide(aten.convolution.default, (call["input"], call["weight"], None, *settings))
+    return not sharding.needs_redistribute
 
 
 def _window(call: dict[str, Any], dim: int) -> tuple[int, int, int, int]:

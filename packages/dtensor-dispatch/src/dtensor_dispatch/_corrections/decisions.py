@@ -26,6 +26,7 @@ class Restated(NamedTuple):
     kind: Kind
     name: str
     value: Any
+    as_keyword: bool = False  # only for the last positional argument
 
 
 class Handled(NamedTuple):

@@ -9,8 +9,20 @@ from .. import _torch
 from .._planning import scope
 from .._planning.lru import Lru
 from .._torch import decisions, rules
-from . import conjugates, convolutions, empty_shards, gathers, kinds, lookups, means, partials, views, whole_dims, writes
-from .decisions import Decision, Handled, HandledSharding, Remedy, Replicated, Restated
+from . import (
+    conjugates,
+    convolutions,
+    empty_shards,
+    gathers,
+    kinds,
+    lookups,
+    means,
+    partials,
+    views,
+    whole_dims,
+    writes,
+)
+from .decisions import Decision, Handled, HandledSharding, Replicated, Restated
 from .shares import replicated
 
 # The first that objects to a decision has its way.
@@ -59,13 +71,16 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
         decision = Decision(schema, sharding)
         if not _switch.on or not decision.given or rules.has_foreign_rule(schema.op):
             return sharding
-        if any(spec.mesh != decision.mesh or spec.tensor_meta is None for spec in decision.given + decision.results):
-            return sharding  # as for lists whose tensors lie on several meshes
+        specs = decision.given + decision.results
+        if any(spec.tensor_meta is None for spec in specs):
+            return sharding
         if empty_shards.depends_on_sizes(decision):
             scope.depend_on_sizes()
-        remedy = next(filter(None, (review(decision) for review in _REVIEWERS)), None)
+        # The tensors of a list may lie on several meshes.
+        reviewers = _REVIEWERS if all(spec.mesh == decision.mesh for spec in specs) else [empty_shards.review]
+        remedy = next(filter(None, (review(decision) for review in reviewers)), None)
         if isinstance(remedy, Restated):
-            again = decide(propagator, decisions.with_argument(schema, remedy.name, remedy.value))
+            again = decide(propagator, decisions.with_argument(schema, remedy.name, remedy.value, remedy.as_keyword))
             if again.output_spec == sharding.output_spec and Decision(schema, again).used == decision.used:
                 return sharding
             kinds.note(remedy.kind, schema.op)

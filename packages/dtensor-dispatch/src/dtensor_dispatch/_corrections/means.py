@@ -45,9 +45,9 @@ def _count(call: dict[str, Any]) -> Any:
 
 def _summing(op: _torch.Op, call: dict[str, Any]) -> Any:
     kinds.note(kinds.Kind.MEAN, op)
-    names = [parameter.name for parameter in _torch.schema_of(op).arguments if not parameter.kwarg_only]
+    parameters = [one for one in _torch.schema_of(op).arguments if not one.kwarg_only]
     call = call | {"reduction": _SUM}
-    positional = [call.pop(name) for name in names if name in call]
+    positional = [call.pop(one.name, one.default_value) for one in parameters]
     return op(*positional, **call)
 
 

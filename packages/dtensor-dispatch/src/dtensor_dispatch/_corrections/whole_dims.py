@@ -1,5 +1,7 @@
 """Ops that torch runs on each shard alone, although they work across the dimension that is sharded."""
 
+import re
+
 from .._torch import DTensorSpec
 from . import kinds
 from .decisions import Decision, Remedy, Replicated, Restated
@@ -7,7 +9,28 @@ from .sizes import has_symbols, sharded_dim
 
 
 def review(decision: Decision) -> Remedy:
-    return _every_dim_named(decision) or _broadcast_from_one_rank(decision)
+    checks = (_every_dim_named, _kept_dims, _pooled_across_ranks, _broadcast_from_one_rank)
+    return next(filter(None, (check(decision) for check in checks)), None)
+
+
+def _kept_dims(decision: Decision) -> Remedy:
+    """The rule looks for `keepdim` among the keywords alone, and so names the wrong dimension as sharded."""
+    if decision.name != "logsumexp" or "keepdim" in decision.schema.kwargs_schema or not decision.argument("keepdim"):
+        return None
+    return Restated(kinds.Kind.SPLIT, "keepdim", True, as_keyword=True)
+
+
+def _pooled_across_ranks(decision: Decision) -> Remedy:
+    """Some rules take the second dimension for the channels, even when there is no batch."""
+    if (pooling := re.search(r"pool([123])d", decision.name)) is None:
+        return None
+    found = {
+        mesh_dim
+        for mesh_dim in decision.mesh_dims()
+        for spec in decision.used
+        if (dim := sharded_dim(spec.placements[mesh_dim])) is not None and dim >= spec.ndim - int(pooling[1])
+    }
+    return Replicated(kinds.Kind.SPLIT, found) if found else None
 
 
 def _broadcast_from_one_rank(decision: Decision) -> Remedy:
@@ -17,7 +40,8 @@ def _broadcast_from_one_rank(decision: Decision) -> Remedy:
     found = [
         mesh_dim
         for mesh_dim in decision.mesh_dims()
-        if 1 in _sharded_sizes(decision.used, mesh_dim) and min(_sharded_sizes(decision.results, mesh_dim), default=0) > 1
+        if 1 in _sharded_sizes(decision.used, mesh_dim)
+        if min(_sharded_sizes(decision.results, mesh_dim), default=0) > 1
     ]
     return Replicated(kinds.Kind.SPLIT, found) if found else None
 

@@ -16,7 +16,7 @@ __all__ = ["OutputSharding", "clear_torchs_caches", "is_tracing", "tree_leaves",
 
 DECIDE = (type(propagator), "propagate_op_sharding_non_cached")
 CACHED_DECIDE = (propagator, "propagate_op_sharding")
-# torch calls this for each call that is not in its cache. It caches a decision, and returns anything else as the result.
+# torch calls this for each call that is not in its cache. It caches a decision, and takes all else for the result.
 ON_MISS = (type(dispatcher), "_propagate_op_sharding_dispatch_slow_path")
 # And this at the end of each op that writes.
 AFTER_WRITE: Any = type(dispatcher)._dispatch_fast_path_python_tail
@@ -53,10 +53,12 @@ def with_specs(schema: OpSchema, specs: Sequence[DTensorSpec]) -> OpSchema:
     return OpSchema(schema.op, arguments, schema.kwargs_schema, schema_info=schema.schema_info)
 
 
-def with_argument(schema: OpSchema, name: str, value: Any) -> OpSchema:
+def with_argument(schema: OpSchema, name: str, value: Any, as_keyword: bool) -> OpSchema:
     names = [parameter.name for parameter in schema.op._schema.arguments]
     args = tuple(value if one == name else given for one, given in zip(names, schema.args_schema, strict=False))
     kwargs = {one: value if one == name else given for one, given in schema.kwargs_schema.items()}
+    if as_keyword:
+        args, kwargs = args[: names.index(name)], kwargs | {name: value}
     return OpSchema(schema.op, args, kwargs, schema_info=schema.schema_info)
 
 
@@ -111,6 +113,12 @@ def run_as_decided(op: Any, args: Any, call: Any, sharding: OutputSharding) -> A
 
 def describe_call(op: Any, args: Any, kwargs: Any) -> Any:
     return dispatcher.unwrap_to_op_info(op, args, kwargs)
+
+
+def decide(op: Any, args: Any) -> Any:
+    call = describe_call(op, args, {})
+    propagator.propagate(call)
+    return call.output_sharding
 
 
 def infer_results(op: Any, args: Any, kwargs: Any) -> Any:
