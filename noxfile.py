@@ -149,7 +149,7 @@ def alone(session: nox.Session) -> None:
 
 @nox.session
 def conformance(session: nox.Session) -> None:
-    """Run torch's OpInfo samples as DTensors, with us and on stock."""
+    """Run torch's OpInfo samples as DTensors: against stock, and on gloo ranks against plain tensors."""
     install(session, "-r", "requirements/tests.txt")
     session.run("pytest", "-m", "slow", "--capture=no", "tests/conformance", *session.posargs)
 

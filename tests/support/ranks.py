@@ -23,14 +23,14 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor", "pytest"])
 
 
-def on_ranks(*shape):
+def on_ranks(*shape, timeout=TIMEOUT):
     """Run the test on each rank of a mesh of this shape, which it gets as `mesh`. With no shape, run it alone."""
 
     def decorate(test):
         @functools.wraps(test)
         def launch(**arguments):
             mesh_shape = arguments.pop("mesh_shape", shape)
-            run(test, arguments, math.prod(mesh_shape), functools.partial(_join_on_gloo, mesh_shape))
+            run(test, arguments, math.prod(mesh_shape), functools.partial(_join_on_gloo, mesh_shape), timeout)
 
         signature = inspect.signature(test)
         kept = [parameter for parameter in signature.parameters.values() if parameter.name != "mesh"]
@@ -56,12 +56,12 @@ def _join_on_gloo(shape, rank, count, store):
     return {"mesh": init_device_mesh("cpu", shape, mesh_dim_names=("pp", "dp", "tp")[-len(shape) :])}
 
 
-def run(test, arguments, count, join):
+def run(test, arguments, count, join, timeout=TIMEOUT):
     """Run a decorated test in `count` processes. In each, `join(rank, count, store)` gives its other arguments."""
     with tempfile.TemporaryDirectory() as folder:
-        job = (test.__module__, test.__name__, arguments, join, count, folder)
+        job = (test.__module__, test.__name__, arguments, join, count, folder, timeout)
         running = [_context.Process(target=_rank, args=(*job, rank)) for rank in range(count)]
-        processes, deadline = running.copy(), time.monotonic() + TIMEOUT
+        processes, deadline = running.copy(), time.monotonic() + timeout
         for process in processes:
             process.start()
         while running and not any(process.exitcode for process in processes) and time.monotonic() < deadline:
@@ -76,12 +76,12 @@ def run(test, arguments, count, join):
             pytest.fail("\n".join([f"exit codes {codes} (None: still running)", *errors[:1]]), pytrace=False)
 
 
-def _rank(module, name, arguments, join, count, folder, rank):
+def _rank(module, name, arguments, join, count, folder, timeout, rank):
     import torch
     import torch.distributed as dist
 
     faulthandler.enable()
-    faulthandler.dump_traceback_later(TIMEOUT - 5)
+    faulthandler.dump_traceback_later(timeout - 5)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

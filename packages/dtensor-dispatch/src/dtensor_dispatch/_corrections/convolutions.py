@@ -50,7 +50,7 @@ def _backward(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) 
         return decisions.wrap(local, DTensorSpec(mesh, tuple(placements), whole))
 
     results = zip(("input", "weight", "bias"), gradients, wholes, call["output_mask"], strict=True)
-    return tuple(wrapped(*result) if is_wanted else None for *result, is_wanted in results)
+    return tuple(wrapped(name, local, whole) if is_wanted else None for name, local, whole, is_wanted in results)
 
 
 def _ways(call: dict[str, Any]) -> list[dict[str, Any]] | None:
@@ -79,7 +79,7 @@ def _suits_torch(call: dict[str, Any], data: DTensorSpec, parameters: list[DTens
         return False
     if not has_symbols(data) and 0 in piece_sizes(data, 0):  # torch's rule then expects a gather that is not made
         return False
-    cuts = [data.placements[dim] for dim in mesh_dims if data.placements[dim] not in (REPLICATE, _FIRST)]
+    cuts: list[Any] = [data.placements[dim] for dim in mesh_dims if data.placements[dim] not in (REPLICATE, _FIRST)]
     if cuts and not (all(_cuts_image(call, data, cut) for cut in cuts) and _rule_keeps_layout(call)):
         return False
     dims = [cut.dim for cut in cuts]

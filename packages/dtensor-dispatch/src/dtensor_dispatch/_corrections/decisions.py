@@ -90,4 +90,5 @@ def argument_of(op: _torch.Op, args: Any, kwargs: Any, name: str) -> Any:
 
 
 def by_name(op: _torch.Op, args: Any, kwargs: Any) -> dict[str, Any]:
-    return dict(zip((parameter.name for parameter in _torch.schema_of(op).arguments), args, strict=False)) | kwargs
+    names = (parameter.name for parameter in _torch.schema_of(op).arguments)
+    return dict(zip(names, args, strict=False), **kwargs)

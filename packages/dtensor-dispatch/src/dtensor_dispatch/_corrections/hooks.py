@@ -5,6 +5,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch.distributed as dist
+
 from .. import _torch
 from .._planning import scope
 from .._planning.lru import Lru
@@ -51,6 +53,8 @@ def handlers() -> Iterator[tuple[_torch.Op, Callable[..., Any]]]:
     for op, wrap in (convolutions.HANDLERS | empty_shards.HANDLERS).items():
         if op in decisions.handlers:
             yield op, functools.partial(wrap, decisions.handlers[op])
+    for op, wrap in partials.HANDLERS.items():
+        yield op, functools.partial(wrap, decisions.handlers.get(op, decisions.run_without_handler))
 
 
 def switch(on: bool) -> None:
@@ -143,11 +147,14 @@ def _after_each_write(listener: Callable[[_torch.Op, Any, Any], None]) -> Iterat
 
 
 def _marking(stock: Callable[..., None]) -> Callable[..., None]:
-    """A graph that was traced without the corrections must not be loaded with them, nor the other way round."""
+    """A graph that was traced without the corrections must not be loaded with them, nor the other way round.
+
+    Nor may another rank load it, since some corrections trace which part is this rank's.
+    """
 
     @functools.wraps(stock)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
-        self.dtensor_corrections = _REVISION
+        self.dtensor_corrections = _REVISION, dist.get_rank() if dist.is_initialized() else None
 
     return init

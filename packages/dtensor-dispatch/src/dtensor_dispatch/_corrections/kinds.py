@@ -9,7 +9,7 @@ from .._errors import PACKAGE, WrongResultWarning
 
 
 class Kind(enum.Enum):
-    """Each is in torch 2.11 to 2.16, as `tests/corrections/test_kinds.py` shows."""
+    """`tests/corrections/faults.py` has examples of each, with the versions of torch that get them wrong."""
 
     MEAN = "a mean of each rank's mean"
     PARTIAL = "a partial tensor taken for its value"

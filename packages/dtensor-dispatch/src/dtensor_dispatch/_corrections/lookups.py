@@ -24,7 +24,18 @@ class _WithFreeMask:
             self._choices[_MOST_KEPT - 1 :] = []
             self._choices.append((sharding, masks))
             kinds.note(kinds.Kind.SHARED_MASK, op)
-        return decisions.run_as_decided(op, args, decisions.describe_call(op, args, kwargs), sharding)
+        result = decisions.run_as_decided(op, args, decisions.describe_call(op, args, kwargs), sharding)
+        return _masked_now(result) if decisions.is_tracing() else result
+
+
+def _masked_now(result: Any) -> Any:
+    """As an ordinary partial sum, since a traced mask cannot leave its graph."""
+    spec, local = _torch.spec_of(result), _torch.local_of(result)
+    for mask in _masks_in([spec]):
+        mask.mask_buffer.apply_mask(local)
+        mask.mask_buffer.release_mask()
+    placements = [_torch.Partial() if type(one) is _torch.MaskPartial else one for one in spec.placements]
+    return decisions.wrap(local, decisions.placed(spec, placements))
 
 
 def review(decision: Decision) -> Remedy:

@@ -1,16 +1,15 @@
 """Ops that take one rank's term of a partial tensor for its value."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import _torch
-from .._torch import decisions
+from .._torch import DTensor, decisions
 from . import kinds
 from .decisions import Decision, Handled, Remedy
-from .shares import holds_sums, replicated, written_parameters
+from .shares import holds_sums, replicated
 from .views import write_back_one
 
 _FILLS = (torch.ops.aten.fill_.Scalar, torch.ops.aten.fill.Scalar)
@@ -22,28 +21,19 @@ def review(decision: Decision) -> Remedy:
         return Handled(kinds.Kind.PARTIAL_NUMBER, _read_share) if is_share else None
     if decision.op in _FILLS and decision.used is decision.given and _is_sum(decision, decision.given[0]):
         return Handled(kinds.Kind.PARTIAL, _fill_once)
-    if names := list(_partial_keywords(decision)):
-        return Handled(kinds.Kind.PARTIAL, functools.partial(_with_reduced, names))
     return None
 
 
-def _partial_keywords(decision: Decision) -> Iterator[str]:
-    """torch never redistributes a keyword argument."""
-    written = dict(written_parameters(decision.op)).values()
-    for name, spec in decision.schema.kwargs_schema.items():
-        if isinstance(spec, _torch.DTensorSpec) and name not in written and _partial_dims(spec):
-            yield name
+def _with_reduced_keywords(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
+    """torch never redistributes a keyword argument, and leaves it out of the key of its decision."""
 
+    def reduced(tensor: DTensor) -> DTensor:
+        if not (dims := [dim for dim, placement in enumerate(tensor.placements) if placement.is_partial()]):
+            return tensor
+        kinds.note(kinds.Kind.PARTIAL, op)
+        return decisions.moved(tensor, replicated(_torch.spec_of(tensor), dims).placements)
 
-def _partial_dims(spec: _torch.DTensorSpec) -> list[int]:
-    return [dim for dim, one in enumerate(spec.placements) if one.is_partial() and spec.mesh.size(dim) > 1]
-
-
-def _with_reduced(names: list[str], op: _torch.Op, args: Any, kwargs: Any) -> Any:
-    kinds.note(kinds.Kind.PARTIAL, op)
-    specs = {name: _torch.spec_of(kwargs[name]) for name in names}
-    wanted = {name: replicated(spec, _partial_dims(spec)).placements for name, spec in specs.items()}
-    return op(*args, **kwargs | {name: decisions.moved(kwargs[name], wanted[name]) for name in names})
+    return stock(op, args, decisions.tree_map_only(DTensor, reduced, kwargs))
 
 
 def _is_sum(decision: Decision, spec: _torch.DTensorSpec) -> bool:
@@ -71,3 +61,6 @@ def _read_share(op: _torch.Op, args: Any, kwargs: Any) -> Any:
     )
     kinds.warn(kinds.Kind.PARTIAL_NUMBER, op, message)
     return op(_torch.local_of(tensor))
+
+
+HANDLERS = {torch.ops.aten.linalg_pinv.atol_rtol_tensor: _with_reduced_keywords}

@@ -11,7 +11,7 @@ from .. import _torch
 from .._torch import DTensor, decisions
 from . import kinds
 from .shares import can_share_out, own_share, warn_of_lost_write, written_parameters
-from .sizes import sharded_dim
+from .sizes import has_symbols, sharded_dim
 
 
 def write_back(op: _torch.Op, args: Any, kwargs: Any) -> None:
@@ -27,37 +27,49 @@ def write_back_one(op: _torch.Op, view: DTensor) -> None:
     base = decisions.base_of(view)
     if not isinstance(base, DTensor) or torch.Tag.inplace_view in op.tags or not _is_copy(view, base):
         return
-    whole = _as_view_of_whole(view, base)
     pairs = list(enumerate(zip(view.placements, base.placements, strict=True)))
     shared_out = [dim for dim, (has, needs) in pairs if needs.is_partial() and has != needs]
     if (
-        whole is None
+        any(has_symbols(_torch.spec_of(tensor)) for tensor in (view, base))
         or not all(decisions.has_default_order(_torch.spec_of(tensor)) for tensor in (view, base))
         or any(has.is_partial() and has != needs for _, (has, needs) in pairs)
         or not all(view.placements[dim].is_replicate() and can_share_out(base.placements[dim]) for dim in shared_out)
     ):
         return warn_of_lost_write(op)
-    places, owned = _places_in(base, whole, _own_indices(view))
-    if any(sharded_dim(placement) is not None for placement in view.placements):
-        everything = [torch.arange(size, device="cpu") for size in view.shape]
-        if _places_in(base, whole, everything)[1].sum() > owned.sum():  # another rank holds some of this one's
-            return warn_of_lost_write(op)
+    with decisions.without_modes():  # a tracer gets the indices as constants
+        indices = _indices_to_copy(view, base)
+    if indices is None:
+        return warn_of_lost_write(op)
     target, values = _torch.local_of(base), own_share(_torch.local_of(view), _torch.spec_of(base), shared_out)
     if base.ndim == 0:
         target.copy_(values.reshape(()))
     else:
-        target.index_put_([place.to(target.device) for place in places], values[owned.to(values.device)])
+        sources, *places = (torch.ops.aten.lift_fresh.default(one).to(target.device) for one in indices)
+        target.index_put_(places, values.reshape(-1)[sources])
     kinds.note(kinds.Kind.LOST_WRITE, op)
 
 
+def _indices_to_copy(view: DTensor, base: DTensor) -> list[torch.Tensor] | None:
+    """Those into the view's flattened local tensor, and then those along each dimension of the base's."""
+    if (whole := _as_view_of_whole(view, base)) is None:
+        return None
+    places, owned = _places_in(base, whole, _own_indices(view))
+    if any(sharded_dim(placement) is not None for placement in view.placements):
+        everything = [torch.arange(size, device="cpu") for size in view.shape]
+        if _places_in(base, whole, everything)[1].sum() > owned.sum():  # another rank holds some of this one's
+            return None
+    return [owned.reshape(-1).nonzero().view(-1), *places]
+
+
 def _is_copy(view: DTensor, base: DTensor) -> bool:
-    """A tracer has no memory to compare, and turns the write into a scatter."""
     own, original = _torch.local_of(view), _torch.local_of(base)
-    if type(original) is not torch.Tensor or original.is_meta or base.device_mesh.get_coordinate() is None:
+    if original.is_meta or base.device_mesh.get_coordinate() is None or _is_empty(view):
         return False
-    if isinstance(own, _torch.AsyncCollectiveTensor):
-        own = own.elem
-    return type(own) is torch.Tensor and view.numel() > 0 and not decisions.shares_memory(own, original)
+    return decisions.shares_memory(own, original) is False
+
+
+def _is_empty(tensor: DTensor) -> bool:
+    return not has_symbols(_torch.spec_of(tensor)) and tensor.numel() == 0
 
 
 def _as_view_of_whole(view: DTensor, base: DTensor) -> torch.Tensor | None:

@@ -16,7 +16,7 @@ def apply() -> None:
             _attributes.append((owner, name, value, getattr(owner, name)))
             setattr(owner, name, value)
         for op, handler in list(hooks.handlers()):
-            _handlers.append((op, handler, decisions.handlers[op]))
+            _handlers.append((op, handler, decisions.handlers.get(op)))
             decisions.handlers[op] = handler
         hooks.switch(True)
     except BaseException:
@@ -31,7 +31,8 @@ def undo() -> None:
     while _handlers:
         op, handler, original = _handlers.pop()
         if decisions.handlers.get(op) is handler:
-            decisions.handlers[op] = original
+            del decisions.handlers[op]
+            decisions.handlers.update({} if original is None else {op: original})
     while _attributes:
         owner, name, value, original = _attributes.pop()
         if getattr(owner, name) is value:

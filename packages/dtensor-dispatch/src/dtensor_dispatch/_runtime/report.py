@@ -5,8 +5,8 @@ import os
 import sys
 from typing import Any, TextIO
 
-from .._corrections.kinds import applied
-from .stats import all_counters, stats
+from .._corrections import kinds
+from .stats import Stats, all_counters, stats
 from .switch import state
 
 
@@ -54,9 +54,16 @@ def _facts() -> dict[str, Any]:
             {"op": name, "reason": reason, "count": count} for (name, reason), count in total.taken_apart.items()
         ],
         "corrections": [
-            {"op": op, "fault": kind.value, "corrected": corrected} for (kind, op), corrected in applied.copy().items()
+            {"op": op, "fault": kind.value, "corrected": corrected}
+            for (kind, op), corrected in _corrections(total).items()
         ],
     }
+
+
+def _corrections(total: Stats) -> dict[tuple[kinds.Kind, str], bool]:
+    """The loop avoids a shared mask merely by falling back, which leaves nothing for a correction to note."""
+    kind = kinds.Kind.SHARED_MASK
+    return {(kind, op): True for op, reason in total.fallbacks if reason.endswith(kind.value)} | kinds.applied
 
 
 def _text(facts: dict[str, Any]) -> str:

@@ -5,14 +5,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._functional_collectives import _are_we_tracing as is_tracing
 from torch.distributed.tensor._op_schema import OutputSharding
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache as clear_torchs_caches
+from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import DeviceMesh, DTensor, DTensorSpec, OpSchema, Placement, dispatcher, propagator, redistribution
 
-__all__ = ["OutputSharding", "clear_torchs_caches", "is_tracing", "tree_leaves", "tree_map_only"]
+__all__ = ["OutputSharding", "clear_torchs_caches", "is_tracing", "tree_leaves", "tree_map_only", "without_modes"]
 
 DECIDE = (type(propagator), "propagate_op_sharding_non_cached")
 CACHED_DECIDE = (propagator, "propagate_op_sharding")
@@ -101,14 +105,26 @@ def replay_views(view: torch.Tensor, base: torch.Tensor) -> Any:
     return view._view_func_unsafe(base)
 
 
-def shares_memory(left: torch.Tensor, right: torch.Tensor) -> bool:
-    return bool(torch._C._is_alias_of(left, right))
+def shares_memory(left: Any, right: Any) -> bool | None:
+    """For local tensors, real or traced. None if that cannot be told."""
+    left, right = (
+        one.elem if isinstance(one, AsyncCollectiveTensor | FunctionalTensor) else one for one in (left, right)
+    )
+    if not {type(left), type(right)} <= {torch.Tensor, torch.nn.Parameter, FakeTensor}:
+        return None
+    return bool(torch._C._is_alias_of(left, right))  # type: ignore[attr-defined]
 
 
 def run_as_decided(op: Any, args: Any, call: Any, sharding: OutputSharding) -> Any:
     """The rest of torch's dispatch, for an op that neither writes nor returns a view."""
     call.output_sharding = sharding
     return dispatcher.wrap(dispatcher._dispatch_get_local_results_slow_path(op, args, call), sharding.output_spec)
+
+
+def run_without_handler(op: Any, args: Any, kwargs: Any) -> Any:
+    call = describe_call(op, args, kwargs)
+    propagator.propagate(call)
+    return run_as_decided(op, args, call, call.output_sharding)
 
 
 def describe_call(op: Any, args: Any, kwargs: Any) -> Any:

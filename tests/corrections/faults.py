@@ -1,0 +1,111 @@
+"""Calls for which stock's DTensor gives another answer than plain tensors, and the versions that do."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.distributed.tensor import Partial, Replicate, Shard
+
+from conformance.stock_faults import ALL
+from dtensor_dispatch._corrections.kinds import Kind
+
+WHOLE, ROWS, COLUMNS, SUM = Replicate(), Shard(0), Shard(1), Partial()
+
+
+class Fault(NamedTuple):
+    kind: Kind
+    function: Callable
+    operands: list[tuple]  # each a tensor and its placements
+    differentiate: bool = False  # by the first operand
+    versions: tuple[str, ...] = ALL
+    mesh_shape: tuple[int, ...] = (2,)
+    warns: bool = False
+
+
+def grid(*shape):
+    return torch.arange(1.0, torch.Size(shape).numel() + 1).view(shape).sin()
+
+
+def integers(*values):
+    return torch.tensor(values)
+
+
+def fill_first_row(x):
+    x[0].fill_(0)
+
+
+def assign_middle_rows(x, rows):
+    x[1:3] = rows
+
+
+def look_up_twice(table, first, second):
+    return F.embedding(first, table), F.embedding(second, table)
+
+
+def normalise_batch(x, mean, variance):
+    return F.batch_norm(x, mean, variance, training=True)
+
+
+FAULTS = {
+    "a mean loss over an odd batch": Fault(
+        Kind.MEAN, F.mse_loss, [(torch.tensor([1.0, 2.0, 6.0]), ROWS), (torch.zeros(3), ROWS)], differentiate=True
+    ),
+    "a mean loss with an omitted weight": Fault(
+        Kind.MEAN, F.binary_cross_entropy, [(grid(3).sigmoid(), ROWS), (torch.ones(3), ROWS)], differentiate=True
+    ),
+    "padding on one rank": Fault(
+        Kind.MEAN, F.cross_entropy, [(grid(4, 3), ROWS), (integers(0, -100, 1, 2), ROWS)], differentiate=True
+    ),
+    "only padding on one rank": Fault(
+        Kind.MEAN, F.cross_entropy, [(grid(4, 3), ROWS), (integers(-100, -100, 1, 2), ROWS)], differentiate=True
+    ),
+    "weighted classes": Fault(
+        Kind.MEAN,
+        F.nll_loss,
+        [(grid(4, 3), ROWS), (integers(0, 0, 1, 2), ROWS), (torch.tensor([1.0, 2.0, 7.0]), WHOLE)],
+        differentiate=True,
+    ),
+    "filling a sum": Fault(Kind.PARTIAL, lambda x: x.fill_(4), [(grid(4), SUM)]),
+    "a partial keyword argument": Fault(
+        Kind.PARTIAL,
+        lambda x, least: torch.linalg.pinv(x, atol=least),
+        [(torch.eye(2), WHOLE), (torch.tensor(0.75), SUM)],
+    ),
+    "filling a row": Fault(Kind.LOST_WRITE, fill_first_row, [(grid(4, 2), ROWS)]),
+    "assigning to rows": Fault(Kind.LOST_WRITE, assign_middle_rows, [(grid(4, 2), ROWS), (torch.ones(2, 2), WHOLE)]),
+    "copying to indices": Fault(
+        Kind.LOST_WRITE,
+        lambda x, index, rows: x.index_copy_(0, index, rows),
+        [(grid(4), ROWS), (integers(3, 0), WHOLE), (torch.ones(2), WHOLE)],
+    ),
+    "running statistics": Fault(
+        Kind.LOST_WRITE, normalise_batch, [(grid(4, 2), COLUMNS), (torch.zeros(2), WHOLE), (torch.ones(2), WHOLE)]
+    ),
+    "sharded filters": Fault(
+        Kind.CONVOLUTION, F.conv1d, [(grid(2, 2, 6), WHOLE), (grid(4, 2, 3), ROWS)], differentiate=True
+    ),
+    "sharded channels": Fault(
+        Kind.CONVOLUTION, F.conv1d, [(grid(2, 2, 6), COLUMNS), (grid(4, 2, 3), COLUMNS)], differentiate=True
+    ),
+    "windows that lie across shards": Fault(
+        Kind.CONVOLUTION, F.conv2d, [(grid(1, 1, 6, 3), Shard(2)), (grid(2, 1, 3, 1), WHOLE)], differentiate=True
+    ),
+    "uneven rows on a flattened mesh": Fault(
+        Kind.FLATTENED_GATHER, lambda x: x.softmax(0), [(grid(5, 2), ROWS, ROWS)], mesh_shape=(2, 2)
+    ),
+    "a maximum with an empty shard": Fault(Kind.EMPTY_SHARD, torch.max, [(grid(2, 2), ROWS)], mesh_shape=(3,)),
+    "its index": Fault(Kind.EMPTY_SHARD, torch.argmax, [(grid(2, 2), ROWS)], mesh_shape=(3,)),
+    "an infinity norm": Fault(
+        Kind.EMPTY_SHARD, lambda x: torch.linalg.vector_norm(x, torch.inf), [(grid(2, 2), ROWS)], mesh_shape=(3,)
+    ),
+    "two lookups": Fault(
+        Kind.SHARED_MASK, look_up_twice, [(grid(4, 2), ROWS), (integers(0, 3), WHOLE), (integers(2, 1), WHOLE)]
+    ),
+    "a sum read as a number": Fault(Kind.PARTIAL_NUMBER, lambda x: x.item(), [(torch.tensor(3.0), SUM)], warns=True),
+    "the gradient of a maximum": Fault(Kind.SPLIT, torch.amax, [(grid(3, 5), COLUMNS)], differentiate=True),
+    "a kept dimension": Fault(Kind.SPLIT, lambda x: x.logsumexp(0, True), [(grid(3, 4), COLUMNS)]),
+    "pooling without a batch": Fault(
+        Kind.SPLIT, lambda x: F.adaptive_avg_pool2d(x, 2), [(grid(1, 5, 3), COLUMNS)], differentiate=True
+    ),
+}

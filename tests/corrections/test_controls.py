@@ -1,0 +1,138 @@
+"""Turning corrections off, their warning, and their rows in the report."""
+
+import io
+import json
+import os
+import tempfile
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+
+import dtensor_dispatch
+from support.dtensors import collectives, on_stock, replayed
+from support.ranks import on_ranks
+from support.truth import spread
+
+from .faults import COLUMNS, ROWS, SUM, WHOLE, grid, integers
+
+RIGHT = pytest.approx(41 / 3)
+
+
+def odd_loss(mesh, loss=F.mse_loss):
+    operands = [spread(values, mesh, ROWS) for values in (torch.tensor([1.0, 2.0, 6.0]), torch.zeros(3))]
+    return loss(*operands).full_tensor().item()
+
+
+def filled_sum(mesh):
+    return spread(grid(1), mesh, SUM).fill_(4).full_tensor().item()
+
+
+@on_ranks(2)
+def test_the_argument_holds_until_it_is_given_again(mesh):
+    assert filled_sum(mesh) == 8
+    dtensor_dispatch.enable(strict=True)
+    assert filled_sum(mesh) == 4
+    dtensor_dispatch.enable(corrections=False), dtensor_dispatch.enable()
+    assert filled_sum(mesh) == 8 and dtensor_dispatch.is_enabled()
+    with dtensor_dispatch.enabled(corrections=True):
+        assert filled_sum(mesh) == 4
+    assert filled_sum(mesh) == 8
+    dtensor_dispatch.disable(), dtensor_dispatch.enable()
+    assert filled_sum(mesh) == 4
+    with pytest.raises(TypeError, match="corrections must be"):
+        dtensor_dispatch.enable(corrections="no")
+    assert filled_sum(mesh) == 4
+    dtensor_dispatch.disable()
+    assert filled_sum(mesh) == 8
+
+
+@on_ranks(2)
+def test_the_environment_overrules_the_argument(mesh):
+    os.environ["DTENSOR_DISPATCH_CORRECTIONS"] = "0"
+    assert dtensor_dispatch.enable(strict=True, corrections=True) and filled_sum(mesh) == 8
+
+
+@on_ranks(2)
+def test_each_line_warns_once_unless_that_is_an_error(mesh):
+    dtensor_dispatch.enable(strict=True)
+    total = spread(torch.tensor(3.0), mesh, SUM)
+    with warnings.catch_warnings(record=True) as caught, collectives() as issued:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            assert total.item() == total.to_local()
+            float(total)
+        spread(torch.tensor(3.0), mesh, WHOLE).item()
+    assert [(one.category, one.filename) for one in caught] == [(dtensor_dispatch.WrongResultWarning, __file__)] * 2
+    assert "full_tensor()" in str(caught[0].message) and not issued
+    warnings.simplefilter("error", dtensor_dispatch.WrongResultWarning)
+    for _ in range(2):
+        with pytest.raises(dtensor_dispatch.WrongResultWarning):
+            total.item()
+
+
+@on_ranks(2)
+def test_the_report_lists_what_applied(mesh):
+    dtensor_dispatch.enable(strict=True)
+    with pytest.warns(dtensor_dispatch.WrongResultWarning):
+        filled_sum(mesh), spread(grid(1), mesh, SUM).item()
+    text, data = io.StringIO(), io.StringIO()
+    dtensor_dispatch.report(rank=None, file=text), dtensor_dispatch.report(rank=None, file=data, json=True)
+    assert [(row["op"], row["corrected"]) for row in json.loads(data.getvalue())["corrections"]] == [
+        ("aten.fill_.Scalar", True),
+        ("aten._local_scalar_dense.default", False),
+    ]
+    assert "corrected  aten.fill_.Scalar: a partial tensor taken for its value" in text.getvalue()
+
+
+@on_ranks(2)
+def test_a_graph_on_disk_is_loaded_only_with_the_corrections_that_it_was_traced_with(mesh):
+    def compiled_loss():
+        torch._dynamo.reset()
+        return odd_loss(mesh, torch.compile(lambda x, y: F.mse_loss(x, y)))
+
+    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
+        stocks = compiled_loss()
+        dtensor_dispatch.enable(strict=True)
+        assert stocks != RIGHT and compiled_loss() == RIGHT and not counters["aot_autograd"]["autograd_cache_hit"]
+        dtensor_dispatch.enable(corrections=False)
+        assert compiled_loss() == stocks and counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+
+@on_ranks(2)
+def test_what_stock_gets_right_keeps_its_bits_and_its_collectives(mesh):
+    def run():
+        x, image = (spread(values, mesh, ROWS).requires_grad_() for values in (grid(6, 5), grid(2, 2, 6)))
+        filters = spread(grid(4, 2, 3), mesh, WHOLE).requires_grad_()
+        with collectives() as issued:
+            results = [x.mean(), x.amax(0), x.logsumexp(1, True), F.conv1d(image, filters), x[:, 1:].clone().mul_(2)]
+            gradients = torch.autograd.grad([one.sum() for one in results], [x, image, filters])
+        return [(one.placements, one.to_local().tolist()) for one in (*results, *gradients)], issued
+
+    dtensor_dispatch.enable(strict=True)
+    with on_stock():
+        expected = run()
+    assert run() == run() == expected
+
+
+@on_ranks(2)
+def test_equal_shares_of_a_cross_entropy_keep_their_bits(mesh):
+    def run():
+        x = spread(grid(6, 5), mesh, ROWS).requires_grad_()
+        loss = F.cross_entropy(x, spread(integers(0, 1, 2, 3, 4, 0), mesh, ROWS))
+        return [(one.placements, one.to_local().tolist()) for one in (loss, *torch.autograd.grad(loss, x))]
+
+    expected = run()
+    dtensor_dispatch.enable(strict=True)
+    assert run() == run() == expected
+
+
+@on_ranks(2)
+def test_a_corrected_decision_is_replayed(mesh):
+    dtensor_dispatch.enable(strict=True)
+    x = spread(grid(3, 4), mesh, COLUMNS)
+    x.logsumexp(0, True)
+    with replayed():
+        assert x.logsumexp(0, True).placements == (COLUMNS,)
