@@ -12,6 +12,10 @@ def since(version):
     return ALL[ALL.index(version) :]
 
 
+def before(version):
+    return ALL[: ALL.index(version)]
+
+
 class Fault(NamedTuple):
     op: str
     variants: tuple[str, ...]

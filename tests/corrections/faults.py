@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import Partial, Replicate, Shard
 
-from conformance.stock_faults import ALL
+from conformance.stock_faults import ALL, before, since
 from dtensor_dispatch._corrections.kinds import Kind
 
 WHOLE, ROWS, COLUMNS, SUM = Replicate(), Shard(0), Shard(1), Partial()
@@ -55,22 +55,33 @@ FAULTS = {
         Kind.MEAN, F.binary_cross_entropy, [(grid(3).sigmoid(), ROWS), (torch.ones(3), ROWS)], differentiate=True
     ),
     "padding on one rank": Fault(
-        Kind.MEAN, F.cross_entropy, [(grid(4, 3), ROWS), (integers(0, -100, 1, 2), ROWS)], differentiate=True
+        Kind.MEAN,
+        F.cross_entropy,
+        [(grid(4, 3), ROWS), (integers(0, -100, 1, 2), ROWS)],
+        differentiate=True,
+        versions=before("2.14"),
     ),
     "only padding on one rank": Fault(
-        Kind.MEAN, F.cross_entropy, [(grid(4, 3), ROWS), (integers(-100, -100, 1, 2), ROWS)], differentiate=True
+        Kind.MEAN,
+        F.cross_entropy,
+        [(grid(4, 3), ROWS), (integers(-100, -100, 1, 2), ROWS)],
+        differentiate=True,
+        versions=before("2.14"),
     ),
     "weighted classes": Fault(
         Kind.MEAN,
         F.nll_loss,
         [(grid(4, 3), ROWS), (integers(0, 0, 1, 2), ROWS), (torch.tensor([1.0, 2.0, 7.0]), WHOLE)],
         differentiate=True,
+        versions=before("2.14"),
     ),
     "filling a sum": Fault(Kind.PARTIAL, lambda x: x.fill_(4), [(grid(4), SUM)]),
+    "dividing by a sum": Fault(Kind.PARTIAL, torch.div, [(grid(4), WHOLE), (grid(4), SUM)], versions=("2.11",)),
     "a partial keyword argument": Fault(
         Kind.PARTIAL,
         lambda x, least: torch.linalg.pinv(x, atol=least),
         [(torch.eye(2), WHOLE), (torch.tensor(0.75), SUM)],
+        versions=since("2.12"),
     ),
     "filling a row": Fault(Kind.LOST_WRITE, fill_first_row, [(grid(4, 2), ROWS)]),
     "assigning to rows": Fault(Kind.LOST_WRITE, assign_middle_rows, [(grid(4, 2), ROWS), (torch.ones(2, 2), WHOLE)]),
@@ -78,9 +89,13 @@ FAULTS = {
         Kind.LOST_WRITE,
         lambda x, index, rows: x.index_copy_(0, index, rows),
         [(grid(4), ROWS), (integers(3, 0), WHOLE), (torch.ones(2), WHOLE)],
+        versions=since("2.12"),
     ),
     "running statistics": Fault(
-        Kind.LOST_WRITE, normalise_batch, [(grid(4, 2), COLUMNS), (torch.zeros(2), WHOLE), (torch.ones(2), WHOLE)]
+        Kind.LOST_WRITE,
+        normalise_batch,
+        [(grid(4, 2), COLUMNS), (torch.zeros(2), WHOLE), (torch.ones(2), WHOLE)],
+        versions=since("2.12"),
     ),
     "sharded filters": Fault(
         Kind.CONVOLUTION, F.conv1d, [(grid(2, 2, 6), WHOLE), (grid(4, 2, 3), ROWS)], differentiate=True
@@ -103,9 +118,15 @@ FAULTS = {
         Kind.SHARED_MASK, look_up_twice, [(grid(4, 2), ROWS), (integers(0, 3), WHOLE), (integers(2, 1), WHOLE)]
     ),
     "a sum read as a number": Fault(Kind.PARTIAL_NUMBER, lambda x: x.item(), [(torch.tensor(3.0), SUM)], warns=True),
-    "the gradient of a maximum": Fault(Kind.SPLIT, torch.amax, [(grid(3, 5), COLUMNS)], differentiate=True),
+    "the gradient of a maximum": Fault(
+        Kind.SPLIT, torch.amax, [(grid(3, 5), COLUMNS)], differentiate=True, versions=before("2.16")
+    ),
     "a kept dimension": Fault(Kind.SPLIT, lambda x: x.logsumexp(0, True), [(grid(3, 4), COLUMNS)]),
     "pooling without a batch": Fault(
-        Kind.SPLIT, lambda x: F.adaptive_avg_pool2d(x, 2), [(grid(1, 5, 3), COLUMNS)], differentiate=True
+        Kind.SPLIT,
+        lambda x: F.adaptive_avg_pool2d(x, 2),
+        [(grid(1, 5, 3), COLUMNS)],
+        differentiate=True,
+        versions=("2.12", "2.13", "2.14", "2.15"),
     ),
 }

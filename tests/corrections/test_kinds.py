@@ -6,7 +6,6 @@ import io
 import json
 import os
 import tempfile
-from unittest import mock
 
 import pytest
 import torch
@@ -102,6 +101,6 @@ def test_a_rank_with_no_compiler_keeps_in_step_with_the_others(mesh):
         dtensor_dispatch.enable(strict=True)
     else:
         with tempfile.TemporaryDirectory() as empty, pytest.warns(RuntimeWarning, match="with corrections"):
-            with mock.patch.dict(os.environ, CXX="no-such-compiler", DTENSOR_DISPATCH_CACHE_DIR=empty):
-                assert not dtensor_dispatch.enable()
+            os.environ.update(CXX="no-such-compiler", DTENSOR_DISPATCH_CACHE_DIR=empty)
+            assert not dtensor_dispatch.enable()
     assert_put_right(verdicts(mesh, times=2))

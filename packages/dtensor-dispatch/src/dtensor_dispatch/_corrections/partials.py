@@ -8,7 +8,7 @@ import torch
 from .. import _torch
 from .._torch import DTensor, decisions
 from . import kinds
-from .decisions import Decision, Handled, Remedy
+from .decisions import Decision, Handled, Remedy, Replicated
 from .shares import holds_sums, replicated
 from .views import write_back_one
 
@@ -21,6 +21,9 @@ def review(decision: Decision) -> Remedy:
         return Handled(kinds.Kind.PARTIAL_NUMBER, _read_share) if is_share else None
     if decision.op in _FILLS and decision.used is decision.given and _is_sum(decision, decision.given[0]):
         return Handled(kinds.Kind.PARTIAL, _fill_once)
+    if decision.name in ("div", "div_") and len(decision.used) == 2:  # removable with support for 2.11
+        dims = [dim for dim in decision.mesh_dims() if decision.used[1].placements[dim].is_partial()]
+        return Replicated(kinds.Kind.PARTIAL, dims, operands=[1]) if dims else None
     return None
 
 
