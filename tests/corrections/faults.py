@@ -76,7 +76,9 @@ FAULTS = {
         versions=before("2.14"),
     ),
     "filling a sum": Fault(Kind.PARTIAL, lambda x: x.fill_(4), [(grid(4), SUM)]),
-    "dividing by a sum": Fault(Kind.PARTIAL, torch.div, [(grid(4), WHOLE), (grid(4), SUM)], versions=("2.11",)),
+    "dividing by a sum": Fault(
+        Kind.PARTIAL, torch.div, [(torch.tensor(1.0), WHOLE), (grid(4), SUM)], versions=("2.11",)
+    ),
     "a partial keyword argument": Fault(
         Kind.PARTIAL,
         lambda x, least: torch.linalg.pinv(x, atol=least),
@@ -121,6 +123,7 @@ FAULTS = {
     "the gradient of a maximum": Fault(
         Kind.SPLIT, torch.amax, [(grid(3, 5), COLUMNS)], differentiate=True, versions=before("2.16")
     ),
+    "an identity matrix": Fault(Kind.SPLIT, torch.nn.init.eye_, [(grid(5, 4), COLUMNS)], versions=before("2.14")),
     "a kept dimension": Fault(Kind.SPLIT, lambda x: x.logsumexp(0, True), [(grid(3, 4), COLUMNS)]),
     "pooling without a batch": Fault(
         Kind.SPLIT,

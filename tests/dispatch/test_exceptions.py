@@ -51,7 +51,13 @@ def test_a_collection_runs_no_python_of_ours(fake_world):
         gc.collect()
     finally:
         sys.setprofile(None)
-    assert {name for file, name in files if "dtensor_" in file} <= {"clear_cache", "clear", "forget"} and files
+    assert {name for file, name in files if "dtensor_" in file} <= {
+        "clear_cache",
+        "clear",
+        "forget",
+        "forget_decisions",
+    }
+    assert files
 
 
 def interrupt_in(monkeypatch, owner, name, error, on_calls=(1,)):

@@ -180,6 +180,6 @@ def test_a_backward_that_returns_junk(line, monkeypatch, junk):
     ],
 )
 def test_we_stand_aside_if_memory_is_not_laid_out_as_assumed(change, named):
-    code = "import dtensor_dispatch; print(dtensor_dispatch.enable(), (x + x).to_local().sum().item())"
+    code = "import dtensor_dispatch; print(dtensor_dispatch.enable(corrections=False), (x + x).to_local().sum().item())"
     done = run_code(FAKE_MESH, "spec = DTensor._spec", change, code)
     assert done.stdout.split() == ["False", "8.0"] and f"{named} is not laid out in memory" in done.stderr

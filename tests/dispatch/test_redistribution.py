@@ -56,7 +56,7 @@ def test_the_strided_shards_of_fsdp_over_tensor_parallelism(mesh):
 
 @on_ranks((3,), (2, 2))
 def test_every_reduction_also_on_a_flattened_mesh(mesh):
-    dtensor_dispatch.enable(strict=True)
+    dtensor_dispatch.enable(strict=True, corrections=False)  # stock gathers five columns wrongly
     mesh._flatten() if mesh.ndim > 1 else None
     reductions = [[name] * mesh.ndim for name in ("sum", "avg", "min", "max", "product", "bxor")]
     for names, target in itertools.product(

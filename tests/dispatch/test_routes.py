@@ -62,7 +62,7 @@ def test_new_sizes_run_stocks_collectives_without_its_planner(fake_world, shape)
     check_random_routes(init_device_mesh("cpu", shape), 30, values=False)
 
 
-def test_new_sizes_decide_afresh_whether_to_use_a_flattened_mesh(fake_world):
+def test_new_sizes_decide_afresh_whether_to_use_a_flattened_mesh(fake_world, uncorrected):
     mesh = init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("a", "b", "c"))
     for names in (("a", "b"), ("b", "c"), ("a", "b", "c")):
         mesh[names]._flatten()

@@ -153,7 +153,7 @@ def assert_is_resized(mesh, name, values):
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_resized_plans_have_stocks_layouts_strides_errors_and_collectives(line, square, name):
+def test_resized_plans_have_stocks_layouts_strides_errors_and_collectives(line, square, name, uncorrected):
     assert_is_resized(line, name, values=False)
     calls = [*compare_across_sizes(line, name, 5, values=False), *compare_across_sizes(square, name, 1, values=False)]
     assert sum(resized is not None for resized in calls) >= 3

@@ -50,7 +50,7 @@ def test_lookups_give_what_stock_and_plain_tensors_give(mesh):
 
 @on_ranks(2)
 def test_ops_reduce_what_a_lookup_gave(mesh):
-    dtensor_dispatch.enable(strict=True)
+    dtensor_dispatch.enable(strict=True, corrections=False)
     table, tokens, places = torch.randn(8, 64), torch.tensor([7, 0, 3, 4]), torch.randint(64, (8, 1))
     weight, by_columns = by_rows(table, mesh), by_rows(table, mesh, 1)
 
@@ -95,7 +95,7 @@ def test_a_table_of_another_size_gets_its_own_mask(mesh):
 
 @on_ranks(2)
 def test_equal_lookups_have_equal_placements_after_their_plan_is_dropped(mesh):
-    dtensor_dispatch.enable(strict=True)
+    dtensor_dispatch.enable(strict=True, corrections=False)
     tokens, weight = whole(torch.tensor([7, 0]), mesh), by_rows(torch.randn(8, 64), mesh)
     first = F.embedding(tokens, weight)
     dtensor_dispatch.set_cache_limit(2)
@@ -123,7 +123,7 @@ def test_a_mask_is_used_up_as_on_stock(mesh):
         from_stock.full_tensor()
 
 
-def test_lookups_share_a_mask_where_they_do_on_stock(line):
+def test_lookups_share_a_mask_where_they_do_on_stock(line, uncorrected):
     """Two that share one cannot be pending with different indices, and two that do not are reduced apart."""
     table, tokens, places = torch.randn(8, 64), whole(torch.tensor([7, 0]), line), whole(torch.ones(8, 1).long(), line)
     weight, by_columns = by_rows(table, line), by_rows(table, line, 1)

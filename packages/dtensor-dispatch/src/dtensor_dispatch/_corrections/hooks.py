@@ -24,7 +24,7 @@ from . import (
     whole_dims,
     writes,
 )
-from .decisions import Decision, Handled, HandledSharding, Replicated, Restated
+from .decisions import Decision, Handled, HandledSharding, Remedy, Replicated, Restated
 from .shares import replicated
 
 # The first that objects to a decision has its way.
@@ -73,8 +73,10 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
     def decide(propagator: Any, schema: _torch.OpSchema) -> Any:
         sharding = stock(propagator, schema)
         decision = Decision(schema, sharding)
-        if not _switch.on or not decision.given or rules.has_foreign_rule(schema.op):
+        if not _switch.on or rules.has_foreign_rule(schema.op):
             return sharding
+        if not decision.given:
+            return _with_remedy(sharding, whole_dims.review_factory(decision))
         specs = decision.given + decision.results
         if any(spec.tensor_meta is None for spec in specs):
             return sharding
@@ -95,17 +97,21 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
             sharding = stock(propagator, asked) if asked == schema else decide(propagator, asked)
             decision = Decision(schema, decisions.redistributing(sharding, schema, asked))
             remedy, sharding = writes.review(decision) or getattr(sharding, "remedy", None), decision.sharding
-        if isinstance(remedy, Handled):
-            return HandledSharding(
-                sharding.output_spec,
-                sharding.redistribute_schema,
-                sharding.needs_redistribute,
-                sharding.use_val_from_redistribute_schema,
-                remedy,
-            )
-        return sharding
+        return _with_remedy(sharding, remedy)
 
     return decide
+
+
+def _with_remedy(sharding: decisions.OutputSharding, remedy: Remedy) -> decisions.OutputSharding:
+    if not isinstance(remedy, Handled):
+        return sharding
+    return HandledSharding(
+        sharding.output_spec,
+        sharding.redistribute_schema,
+        sharding.needs_redistribute,
+        sharding.use_val_from_redistribute_schema,
+        remedy,
+    )
 
 
 def _operands_for(decision: Decision, remedy: Replicated) -> Iterator[_torch.DTensorSpec]:
@@ -122,7 +128,7 @@ def _handling(stock: Callable[..., Any]) -> Callable[..., Any]:
             sharding = stock(dispatcher, op, args, kwargs, call, try_cache)
             if not isinstance(sharding, HandledSharding):
                 return sharding
-            if may_cache:
+            if may_cache and decisions.specs_in(call.schema.args_schema):  # a key leaves `out` out
                 _handled_ops.add(op)
                 _handled.put(call.schema, sharding)
         if call.compute_mesh.get_coordinate() is None:  # a rank outside the mesh computes nothing

@@ -1,9 +1,11 @@
 """The kinds of fault, and the record of which have come up. Importing this does not import torch."""
 
 import enum
+import inspect
 import os
 import sys
 import warnings
+from typing import Any
 
 from .._errors import PACKAGE, WrongResultWarning
 
@@ -34,7 +36,8 @@ def warn(kind: Kind, op: object, message: str) -> None:
     """Once for each line of the user's, whatever Python's filters have forgotten."""
     applied[kind, str(op)] = False
     folders = tuple(os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in ("torch", PACKAGE))
-    frame, level = sys._getframe(), 1
+    frame: Any = inspect.currentframe()
+    level = 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(folders):
         frame, level = frame.f_back, level + 1
     site = kind, frame.f_code.co_filename, frame.f_lineno

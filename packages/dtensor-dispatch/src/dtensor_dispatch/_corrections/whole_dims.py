@@ -1,16 +1,38 @@
 """Ops that torch runs on each shard alone, although they work across the dimension that is sharded."""
 
 import re
+from typing import Any
 
-from .._torch import DTensorSpec
+import torch
+
+from .. import _torch
+from .._torch import DTensorSpec, decisions
 from . import kinds
-from .decisions import Decision, Remedy, Replicated, Restated
+from .decisions import Decision, Handled, Remedy, Replicated, Restated
+from .shares import replicated
 from .sizes import has_symbols, sharded_dim
+from .writes import store
 
 
 def review(decision: Decision) -> Remedy:
     checks = (_every_dim_named, _kept_dims, _pooled_across_ranks, _broadcast_from_one_rank)
     return next(filter(None, (check(decision) for check in checks)), None)
+
+
+def review_factory(decision: Decision) -> Remedy:
+    """For `nn.init.eye_`, each rank would write a whole matrix in place of its shard."""
+    out = decision.schema.kwargs_schema.get("out")
+    if decision.name != "eye" or not isinstance(out, DTensorSpec) or out.is_replicated() or has_symbols(out):
+        return None
+    return Handled(kinds.Kind.SPLIT, _own_part_of_eye) if out.shape == decision.schema.args_schema else None
+
+
+def _own_part_of_eye(op: _torch.Op, args: Any, kwargs: Any) -> Any:
+    out = kwargs["out"]
+    spec = replicated(_torch.spec_of(out), range(out.device_mesh.ndim))
+    whole = torch.eye(*args, dtype=out.dtype, device=_torch.local_of(out).device)
+    store(op, out, decisions.wrap(whole, spec), kinds.Kind.SPLIT)
+    return out
 
 
 def _kept_dims(decision: Decision) -> Remedy:

@@ -50,7 +50,7 @@ def _through_copies(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -
     return decisions.tree_map_only(DTensor, lambda one: next((a for a, b in originals if b is one), one), result)
 
 
-def store(op: _torch.Op, original: DTensor, value: DTensor) -> None:
+def store(op: _torch.Op, original: DTensor, value: DTensor, kind: kinds.Kind = kinds.Kind.LOST_WRITE) -> None:
     """Give `original` this value, in the layout and the memory that it has, which its views share."""
     pairs = list(zip(value.placements, original.placements, strict=True))
     shared_out = [dim for dim, (has, needs) in enumerate(pairs) if needs.is_partial() and has != needs]
@@ -58,5 +58,5 @@ def store(op: _torch.Op, original: DTensor, value: DTensor) -> None:
         return warn_of_lost_write(op)
     local = _torch.local_of(decisions.moved(value, replicated(_torch.spec_of(original), shared_out).placements))
     _torch.local_of(original).copy_(own_share(local, _torch.spec_of(original), shared_out))
-    kinds.note(kinds.Kind.LOST_WRITE, op)
+    kinds.note(kind, op)
     write_back_one(op, original)

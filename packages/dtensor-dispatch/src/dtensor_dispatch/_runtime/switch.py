@@ -138,9 +138,14 @@ def _try_to_start(strict: bool, verify: bool, corrections: bool | None, stacklev
             message = f"{error} Running on stock torch{', with corrections' if state.corrects else ''}."
             warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
         return False
+    corrected = state.corrects
     _choose_corrections(corrections)
     if not state.on:
-        installed.patches.apply()
+        try:
+            installed.patches.apply()
+        except BaseException:
+            _set_corrections(corrected)
+            raise
     state.verify |= bool(verify)
     installed.planner.raise_own_bugs(state.verify)
     state.on = True  # first, with nothing in between where a signal's handler could run
