@@ -31,6 +31,7 @@ MODULES = {
     "transformers": ("transformers_llama", "cpu", 2),
     "torchtitan": ("titan", "cpu", 4),
     "first step": ("first_steps", "cpu", 8),
+    "compiled steps": ("compiled_steps", "cpu", 2),
     "Llama 3 8B": ("llama3", "cuda", 8),
 }
 

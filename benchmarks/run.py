@@ -15,7 +15,7 @@ from typing import Any
 HERE = Path(__file__).parent
 SUITES = (
     *("transformers", "torchtitan", "first step", "ops", "boundary", "optimizers", "steps", "new shapes"),
-    *("compiled calls", "steps on gloo", "memory"),
+    *("compiled calls", "compiled steps", "steps on gloo", "memory"),
 )
 VARIANTS = ("plain", "stock", "ours", "by hand", "spmd-types")
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1")

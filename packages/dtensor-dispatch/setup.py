@@ -1,4 +1,4 @@
-"""Adds one step to the build: Cython's C++ goes into the package, to be compiled on first use."""
+"""Adds Cython's C++ to the package, to be compiled on first use, and the hook for DTENSOR_DISPATCH_AUTO beside it."""
 
 import runpy
 from pathlib import Path
@@ -17,4 +17,5 @@ class BuildWithTranslation(build_py):
         sources["translate"](root / "dtensor_dispatch" / "native")
 
 
-setup(cmdclass={"build_py": BuildWithTranslation})
+# In a wheel, editable or not, the folder beside that for data is the one that goes to site-packages.
+setup(cmdclass={"build_py": BuildWithTranslation}, data_files=[("../purelib", ["dtensor_dispatch_auto.pth"])])

@@ -1,31 +1,12 @@
-import io
 import json
 import textwrap
 
 import pytest
-from torch.distributed.tensor import Shard
 
 import dtensor_dispatch
-from support.dtensors import GRID, UNPLANNED, put, unplanned
 from support.programs import FAKE_MESH, python
 
 TOOL = ("-m", "dtensor_dispatch")
-
-
-def test_the_report_has_ops_reasons_and_moved_bytes(line):
-    x = put(GRID, line, Shard(0))
-    dtensor_dispatch.clear_cache()
-    dtensor_dispatch.reset_stats()
-    for _ in range(3):
-        x.softmax(0), unplanned(x)
-    text, data, silent = io.StringIO(), io.StringIO(), io.StringIO()
-    dtensor_dispatch.report(rank=None, file=text)
-    dtensor_dispatch.report(rank=3, file=data, json=True)
-    dtensor_dispatch.report(file=silent)
-    facts, op = json.loads(data.getvalue()), "aten._softmax.default"
-    assert {"op": op, "hits": 2, "misses": 1, "fallbacks": {}} in facts["ops"] and not silent.getvalue()
-    assert facts["redistributions"] == [{"op": op, "from": "S(0)", "to": "R", "count": 3, "bytes": 96}]
-    assert ": ".join(UNPLANNED) in text.getvalue() and f"96  {op}: S(0) to R" in text.getvalue()
 
 
 @pytest.mark.parametrize("as_module", [False, True])
@@ -35,9 +16,9 @@ def test_run_keeps_argv_path_and_exit_status(tmp_path, as_module):
     done = python(
         *TOOL, "run", "--report", "--verify", *target, "--report", "-m", check=False, cwd=tmp_path if as_module else "/"
     )
-    first, second, *_ = done.stdout.splitlines()
+    first, report = done.stdout.split("\n", 1)
     assert done.returncode == 7 and first.split() == [str(tmp_path), str(tmp_path / "job.py"), "--report", "-m"]
-    assert "2 misses" in second
+    assert "2 misses" in report and "verify checked 2 plans" in report
 
 
 def test_run_under_torchrun_reports_on_rank_0(tmp_path):

@@ -1,11 +1,13 @@
+import itertools
+
 import pytest
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dtensor_dispatch
 from dtensor_dispatch._planning import planner, specs
-from dtensor_dispatch._planning.boundary import redistribute
-from support.dtensors import GRID, collectives, put, replayed
+from dtensor_dispatch._planning.boundary import calls, redistribute
+from support.dtensors import GRID, collectives, layouts, put, replayed
 
 
 @pytest.fixture(autouse=True)
@@ -51,3 +53,44 @@ def test_a_planted_redistribution_is_caught(line, monkeypatch):
     dtensor_dispatch.enable(verify=True)
     with pytest.raises(dtensor_dispatch.PlanMismatch, match=r"(?s)steps.*plan:  \(\).*all_reduce"):
         x.redistribute(line, [Replicate()])
+
+
+def test_each_plan_is_checked_once(square):
+    dtensor_dispatch.enable(verify=True)
+    weight = put(GRID, square, Replicate(), Shard(0)).requires_grad_()
+
+    def step(rows):
+        dtensor_dispatch.reset_stats()
+        x = DTensor.from_local(torch.ones(rows, 4, requires_grad=True), square, [Shard(0), Replicate()])
+        torch.nn.functional.linear(x, weight).softmax(1).full_tensor().sum().backward()
+        return dtensor_dispatch.stats().verified
+
+    first, *_, warm = [step(2) for _ in range(4)]
+    assert first > 5 and warm == 0 and dtensor_dispatch.stats().hits and step(6) > 5
+
+
+def test_steps_that_we_would_plan_again_are_held_against_torchs_own(line, monkeypatch):
+    x, steps = put(GRID, line, Partial()), redistribute._steps
+    monkeypatch.setattr(redistribute, "_steps", lambda *args: (steps(*args)[0], ()))
+    dtensor_dispatch.enable(verify=True)
+    with collectives() as issued, pytest.raises(dtensor_dispatch.PlanMismatch, match=r"(?s)plan:  \[\].*all_reduce"):
+        x.redistribute(line, [Replicate()])
+    assert not issued
+
+
+def test_a_backward_is_held_against_torchs_own(line, monkeypatch):
+    x = put(GRID, line, Partial()).requires_grad_()
+    monkeypatch.setattr(calls, "_is_reduced", lambda placement: False)
+    dtensor_dispatch.enable(verify=True)
+    whole = x.redistribute(line, [Replicate()])
+    with pytest.raises(dtensor_dispatch.PlanMismatch, match=r"(?s)backward.*plan: .*Partial.*torch: .*Replicate"):
+        whole.sum().backward()
+
+
+def test_every_pair_of_layouts_passes(square):
+    dtensor_dispatch.enable(verify=True)
+    with replayed(misses=None):
+        for source, target in itertools.product(layouts(square, 2), layouts(square, 2, partial=False)):
+            x = put(torch.ones(5, 4), square, *source).requires_grad_()
+            x.redistribute(square, target, forward_dtype=torch.float16).to_local().sum().backward()
+    assert dtensor_dispatch.stats().verified > 144

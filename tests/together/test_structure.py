@@ -15,6 +15,7 @@ NATIVE = PACKAGES["dtensor_dispatch"] / "native"
 # A module of dtensor-dispatch may import only from its own tier, and from those before it.
 TIERS = [
     ("_errors", "_core", "_torch"),
+    ("_lines",),
     ("_build",),
     ("_planning",),
     ("_planning.shapes",),
@@ -26,6 +27,7 @@ TIERS = [
     ("native",),
     ("_runtime",),
     ("__init__",),
+    ("_launch",),
     ("_cli", "__main__"),
 ]
 NATIVE_TIERS = {

@@ -36,6 +36,17 @@ def compile(model: Callable[..., Any] | None = None, **options: Any) -> Any:
     return _compile.compile(model, options, own_backends=("aot_glue", backend))
 
 
+def compile_in_place(module: torch.nn.Module, **options: Any) -> None:
+    """`module.compile(**options)`: the module keeps its class, and the names of its parameters."""
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"compile_in_place needs an nn.Module, got {type(module).__name__}")
+    if not _is_supported():
+        return module.compile(**options)
+    from . import _torch
+
+    setattr(module, _torch.IN_PLACE, compile(_torch.inner_call_of(module), **options))
+
+
 def backend(graph_module: torch.fx.GraphModule, example_inputs: list[Any], **settings: Any) -> Callable[..., Any]:
     """Inductor, with the specialised wrapper alone. `torch.compile(backend="aot_glue")` finds this."""
     if not _is_supported():

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import _guards, _torch, _wrapper
+from . import _dtensor_views, _guards, _torch, _wrapper
 from ._graph import Generation, Graph, Unsupported, Usage, activity, clock
 
 _watching = threading.RLock()
@@ -61,6 +61,7 @@ def _compile(
     compiler: object, compile_graph: Callable[..., Any], graph_module: Any, example_inputs: list[Any]
 ) -> Callable[..., Any]:
     trace = _torch.current_trace()
+    with_views = None if trace is None else _dtensor_views.take_out(graph_module)
     with _runtime_wrappers() as seen:
         stock = compile_graph(graph_module, example_inputs)
     if trace is None:
@@ -75,6 +76,8 @@ def _compile(
     except Unsupported as reason:
         graph.refusal = str(reason)
         run = _passing_on(stock, graph.usage)
+    if with_views is not None:
+        run = _followed_by(with_views, run)
     kept = {name: value for name, value in getattr(stock, "__dict__", {}).items() if not name.startswith("_")}
     vars(run).update(kept, aot_glue_graph=graph)
     if activity.collected is not None:
@@ -105,11 +108,15 @@ def _runtime_wrappers() -> Iterator[list[_wrapper.StockWrapper]]:
 def _outermost(seen: list[_wrapper.StockWrapper], stock: Any) -> _wrapper.StockWrapper:
     if not seen:
         raise Unsupported("the backend does not use AOTAutograd")
-    called = _torch.runtime_wrapper_of(stock)
+    called, static = _torch.runtime_wrapper_of(stock)
     for wrapper in seen:
         if wrapper.function is called:
-            return wrapper
+            return wrapper._replace(static=static)
     raise Unsupported("torch rearranges the inputs first, as it does for mutated ones that alias each other")
+
+
+def _followed_by(with_views: Callable[..., Any], run: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: with_views(run(*args), args)
 
 
 def _passing_on(stock: Callable[..., Any], usage: Usage) -> Callable[..., Any]:

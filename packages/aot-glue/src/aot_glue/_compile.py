@@ -35,14 +35,14 @@ def compile(model: Callable[..., Any], options: dict[str, Any], own_backends: tu
 def _with_entry(stock: Any, context: Any) -> Any:
     if not isinstance(stock, types.FunctionType) or _torch.surrounds_calls(context):
         return stock
-    target, only_forward = _torch.wrapped_by(stock), None
-    if (module := _torch.module_called_by(target)) is not None:
+    target = _torch.wrapped_by(stock)
+    if (call := _torch.module_call(target)) is not None:
         # Calling a module that has no hooks is calling its forward, which is the frame that Dynamo compiles.
-        target, only_forward = module.forward, _torch.forward_only_check(module)
+        target = call.module.forward
     function, bound = (target.__func__, (target.__self__,)) if isinstance(target, types.MethodType) else (target, ())
     if not isinstance(function, types.FunctionType):
         return stock
-    return Entry(stock, context, function, bound, only_forward).stand_in()
+    return Entry(stock, context, function, bound, call).stand_in()
 
 
 _give_module_an_entry = _torch.forward_replacer(_with_entry)

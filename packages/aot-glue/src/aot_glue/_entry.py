@@ -74,10 +74,11 @@ class Entry:
     context: Any
     function: types.FunctionType  # whose frame Dynamo compiles
     bound: tuple[Any, ...]  # goes before the caller's arguments
-    only_forward: Callable[[], bool] | None  # for a module: whether calling it is just calling `function`
+    module_call: _torch.ModuleCall | None  # if `function` is a module's forward
     graphs: "weakref.WeakSet[Graph]" = field(default_factory=weakref.WeakSet)  # compiled during its calls
     cache: Cache = field(init=False)
     _successor: Any = field(init=False, default=None)
+    _forward: Any = field(init=False, default=None)  # the way into `function` alone, past the module's hooks
 
     def __post_init__(self) -> None:
         self.cache = cache_of(self.function, _torch.compiler_of(self.context), _torch.region_of(self.context))
@@ -93,7 +94,7 @@ class Entry:
             "FunctionType": types.FunctionType,
             "entry": self,
             "cache": self.cache,
-            "only_forward": self.only_forward,
+            "only_forward": self.module_call and self.module_call.is_only_forward,
             "function": function,
             "scope": function.__globals__,
             "cells": function.__closure__,
@@ -118,6 +119,8 @@ class Entry:
     def through_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.current() is not self:
             return self._successor(*args, **kwargs)
+        if self.module_call and self.cache.is_open and (hooks := self.module_call.fsdp_hooks()):
+            return self._between_hooks(self.module_call.module, *hooks, args, kwargs)
         start, may_give_up = next(clock), self.cache.is_open and _torch.may_give_up()
         outer, activity.collected = activity.collected, self.graphs
         try:
@@ -125,6 +128,15 @@ class Entry:
         finally:
             activity.collected = outer
             self.cache.after_dynamo(start, may_give_up)
+
+    def _between_hooks(self, module: Any, before: Any, after: Any, args: Any, kwargs: Any) -> Any:
+        if self._forward is None:
+            alone = replace(self, stock=self.context(module.forward), module_call=None)
+            self._forward = alone.stand_in()
+        args, kwargs = before(module, args, kwargs) or (args, kwargs)
+        result = self._forward(*args, **kwargs)
+        changed = after(module, args, result)
+        return result if changed is None else changed
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,14 +11,16 @@ from ._graph import Explanation, Graph
 
 
 def explain(compiled: Any) -> list[Explanation]:
-    is_module = isinstance(compiled, _torch.OptimizedModule)
-    wrapper = _torch.compiled_forward(compiled) if is_module else getattr(compiled, "__func__", compiled)
+    if isinstance(compiled, _torch.OptimizedModule):
+        wrapper = _torch.compiled_forward(compiled)
+    else:
+        wrapper = getattr(compiled, _torch.IN_PLACE, None) or getattr(compiled, "__func__", compiled)
     target = _torch.wrapped_by(wrapper)
     if target is None:
         raise TypeError(f"explain needs the result of aot_glue.compile or torch.compile, got {type(compiled).__name__}")
     module = getattr(target, "__self__", None)
     hooked = False
-    if isinstance(module, torch.nn.Module) and target == module.__call__:
+    if isinstance(module, torch.nn.Module) and target in (module.__call__, _torch.inner_call_of(module)):
         target, hooked = module.forward, bool(_torch.has_hooks(module))
 
     entry = getattr(wrapper, "aot_glue_entry", None)
@@ -36,11 +38,13 @@ def _explanation(graph: Graph, entry: Any, hooked: bool) -> Explanation:
     if graph.refusal:
         return Explanation(graph.name, "stock", graph.refusal)
     note = f"; {graph.note}" if graph.note else ""
+    call = entry and entry.module_call
+    is_sharded = call and call.fsdp_hooks()
     if entry is None:
         reason = "it is called through torch.compile"
-    elif hooked:
+    elif hooked and not is_sharded:
         reason = "the module has hooks, which Dynamo must see"
-    elif entry.only_forward is not None and not entry.only_forward():
+    elif call and not (is_sharded or call.is_only_forward()):
         reason = "the way that the module is called has changed"
     elif next(_torch.guard_hooks) is not None:
         reason = "Dynamo runs guard collectives"

@@ -2,7 +2,7 @@
 
 import linecache
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +17,14 @@ class StockWrapper(NamedTuple):
     function: Any
     inner: Any  # the graph, or for training, `apply` of its autograd function
     settings: dict[str, Any]
+    static: Sequence[Any] = ()  # the graph's first inputs, such as an optimizer's state, which Dynamo does not pass
 
 
 def specialise(
     stock: Callable[..., Any], wrapper: StockWrapper, examples: list[Any], graph: Graph
 ) -> Callable[..., Any]:
     metadata, training = wrapper.settings["runtime_metadata"], wrapper.settings["trace_joint"]
+    examples = [*wrapper.static, *examples]
     if len(examples) != len(metadata.input_info):
         raise Unsupported("the graph takes other inputs than Dynamo passes")
     if wrapper.function.__code__.co_name != "runtime_wrapper":
@@ -55,10 +57,12 @@ def specialise(
         **{name: getattr(_torch, name) for name in _HELPERS},
     }
     inputs = [f"input{index}" for index in range(len(examples))]
+    names.update(zip(inputs, wrapper.static, strict=False))
+    parameters = ", ".join(inputs[len(wrapper.static) :])
     lines = [
         "usage.last_run = next(clock)",
         f"if call is None or profiler[{_torch.PROFILING!r}]{' or transforms_active()' if training else ''}:",
-        f"    return through_torch({', '.join(inputs)})",
+        f"    return through_torch({parameters})",
         *_count_writes(wrapper.settings),
         *(_call_training if training else _call_inference)(inputs, wrapper.settings),
         *_write_back(metadata),
@@ -68,7 +72,7 @@ def specialise(
     unread, notes = outputs.unread, graph.notes
     if outputs.uses_torch:
         notes.append("torch regenerates the views that have no fixed recipe")
-    source = f"def run({', '.join(inputs)}):\n" + "".join(f"    {line}\n" for line in lines)
+    source = f"def run({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
     filename = f"<aot-glue wrapper {id(graph):x} of {graph.name}>"
     exec(compile(source, filename, "exec"), names)
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename

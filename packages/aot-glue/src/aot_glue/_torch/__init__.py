@@ -60,7 +60,13 @@ from .functions import (
     native_apply,
     replace_backward,
 )
-from .modules import forward_only_check, has_hooks, module_called_by
+from .modules import (
+    IN_PLACE,
+    ModuleCall,
+    has_hooks,
+    inner_call_of,
+    module_call,
+)
 from .steps import PROCESS_TANGENT, WRAP_RESULTS
 from .subclasses import SUBCLASS_TYPE_PREFIX
 from .tensors import (
@@ -68,6 +74,7 @@ from .tensors import (
     MESH_IS_A_VALUE,
     SPEC_HASH,
     DTensor,
+    HigherOrderOperator,
     has_thread_object,
     increment_version,
     is_view,
@@ -76,6 +83,7 @@ from .tensors import (
     new_dtensor,
     placements_and_order,
     replay_views,
+    root_of,
     set_grad_enabled,
     set_view_replay,
     spec_of,

@@ -1,13 +1,14 @@
 """What calling an `nn.Module` does besides calling its `forward`."""
 
-import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from .base import is_from
+from .base import VERSION, is_from
 
+IN_PLACE = "_compiled_call_impl"  # the attribute that a module compiled in place calls
+_FSDP_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state"
 _has_global_hooks: Any = torch.nn.modules.module._has_any_global_hook
 
 
@@ -21,24 +22,52 @@ def has_hooks(module: torch.nn.Module) -> object:
     )
 
 
-def module_called_by(target: Any) -> Any:
-    """The module, if `target` is its `__call__` as torch wrote it. Otherwise None."""
-    is_call = isinstance(target, types.MethodType) and is_from(
-        torch.nn.modules.module, "_wrapped_call_impl", target.__func__
-    )
-    return target.__self__ if is_call else None
+def inner_call_of(module: torch.nn.Module) -> Any:
+    """What `Module.compile` compiles."""
+    return module._call_impl
 
 
-def forward_only_check(module: Any) -> Callable[[], bool]:
-    """A function that says whether calling `module` is just calling the `forward` that it has now."""
-    forward, call = module.forward, module._call_impl
-    is_stock = is_from(torch.nn.modules.module, "_call_impl", getattr(call, "__func__", None))
-    if not is_stock or call.__self__ is not module:
-        return lambda: False
+class ModuleCall(NamedTuple):
+    """Each function says how things stand now, for the `forward` that the module had at first."""
+
+    module: Any
+    is_only_forward: Callable[[], bool]
+    fsdp_hooks: Callable[[], tuple[Any, Any] | None]  # if the call is only `forward` between those two
+
+
+def module_call(target: Any) -> ModuleCall | None:
+    """If `target` is a module's `__call__`, or its inner call, as torch wrote it."""
+    function: Any = getattr(target, "__func__", None)
+    source = torch.nn.modules.module
+    if not (is_from(source, "_wrapped_call_impl", function) or is_from(source, "_call_impl", function)):
+        return None
+    is_inner, module = function.__code__.co_name == "_call_impl", target.__self__
+    forward, call = module.forward, target if is_inner else module._call_impl
+    if not is_from(source, "_call_impl", getattr(call, "__func__", None)) or call.__self__ is not module:
+        return ModuleCall(module, lambda: False, lambda: None)
+
     # Reading the attributes anew sees a change on the instance, on a class, or of the class.
-    return lambda: (
-        module._compiled_call_impl is None
-        and call == module._call_impl
-        and forward == module.forward
-        and not has_hooks(module)
+    def is_unchanged() -> bool:
+        is_reached = is_inner or (module._compiled_call_impl is None and call == module._call_impl)
+        return bool(is_reached and forward == module.forward)
+
+    return ModuleCall(
+        module,
+        lambda: is_unchanged() and not has_hooks(module),
+        lambda: _fsdp_hooks(module) if is_unchanged() else None,
     )
+
+
+def _fsdp_hooks(module: Any) -> tuple[Any, Any] | None:
+    """Dynamo compiles neither of these, so they need no frame evaluation."""
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    if len(before) != 1 or len(after) != 1 or len(module._forward_pre_hooks_with_kwargs) != 1:
+        return None
+    if module._forward_hooks_with_kwargs or module._forward_hooks_always_called:
+        return None
+    if module._backward_hooks or module._backward_pre_hooks or _has_global_hooks():
+        return None
+    [pre], [post] = before.values(), after.values()
+    state: Any = getattr(pre, "__self__", None)
+    is_fsdp = type(state).__module__ == _FSDP_STATE and (pre, post) == (state._pre_forward, state._post_forward)
+    return (pre, post) if is_fsdp and (VERSION >= (2, 12) or torch._dynamo.config.skip_fsdp_hooks) else None

@@ -17,6 +17,12 @@ keeps_graph = C._autograd._get_current_graph_task_keep_graph
 has_thread_object, thread_object = C._is_key_in_tls, C._get_obj_in_tls
 replay_views = C._functionalization.apply_view_meta_sequence
 is_view: Any = torch.Tensor._is_view
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
+
+def root_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
 
 DTensor: Any = importlib.import_module("torch.distributed.tensor").DTensor if torch.distributed.is_available() else None
 new_dtensor: Any = getattr(torch.Tensor, "_dtensor__new__", None)

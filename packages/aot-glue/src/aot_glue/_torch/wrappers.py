@@ -20,15 +20,16 @@ mark_dynamic: Any = getattr(
 RUNTIME_WRAPPER_FACTORY = (runtime_wrappers, "_create_runtime_wrapper")
 
 
-def runtime_wrapper_of(compiled: Any) -> Any:
-    """What AOTAutograd's outermost function calls with its arguments unchanged, or None."""
+def runtime_wrapper_of(compiled: Any) -> tuple[Any, list[Any]]:
+    """What AOTAutograd's outermost function calls, or None, and the static tensors that go before its arguments."""
     outermost = innermost_fn(compiled)
     if not isinstance(outermost, types.FunctionType) or outermost.__code__.co_argcount:
-        return None
+        return None, []
     held = closure_of(outermost)
-    if held.get("params_buffers_flat", True):
-        return None
-    return _unboxed(held.get("runtime_fn", held.get("compiled_fn")))  # renamed after 2.13
+    if "params_buffers_flat" not in held:
+        return None, []
+    called = held.get("runtime_fn", held.get("compiled_fn"))  # renamed after 2.13
+    return _unboxed(called), list(held["params_buffers_flat"])
 
 
 def _unboxed(compiled: Any) -> Any:

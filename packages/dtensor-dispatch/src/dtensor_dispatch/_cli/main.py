@@ -7,9 +7,11 @@ import sys
 from .. import __version__
 from .._build import loading
 from .._errors import Unavailable
+from .._launch import auto
+from .._launch.options import Options
 from .._runtime import support
 from .doctor import doctor
-from .run import Options, run
+from .run import is_command, run_command, run_python
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -19,23 +21,24 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("build", help="compile the native module now, and print its path")
     commands.add_parser("doctor", help="check torch, the compiler and the cache, and say what to fix")
     # No flag here may abbreviate one of torchrun's, which would take it for its own.
-    usage = "%(prog)s [options] (script.py | -m module) [argument ...]"
-    run_command = commands.add_parser("run", help="run a program with the loop on", usage=usage, allow_abbrev=False)
-    run_command.add_argument("--report", action="store_true", help="at exit, print what was replayed, on rank 0")
-    run_command.add_argument("--json", action="store_true", help="print the report as JSON")
-    run_command.add_argument("--all-ranks", action="store_true", help="print the report on every rank")
-    run_command.add_argument("--verify", action="store_true", help="check each replayed plan against torch; slow")
-    run_command.add_argument(
+    usage = "%(prog)s [options] (script.py | -m module | command) [argument ...]"
+    run = commands.add_parser("run", help="run a program with the loop on", usage=usage, allow_abbrev=False)
+    run.add_argument("--report", action="store_true", help="as it ends, print whether we helped, on rank 0")
+    run.add_argument("--json", action="store_true", help="print the report as JSON")
+    run.add_argument("--all-ranks", action="store_true", help="print the report on every rank")
+    run.add_argument("--verify", action="store_true", help="check each plan against torch, once")
+    run.add_argument(
         "--strict", action="store_true", help="fail, rather than run on stock torch, if the loop cannot run"
     )
-    run_command.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
-    run_command.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="a script or a command, and its arguments")
     return parser
 
 
 def main() -> None:
     parser = _parser()
     given = parser.parse_args()
+    auto.disarm()
     try:
         if given.command == "doctor":
             sys.exit(not doctor())
@@ -46,10 +49,13 @@ def main() -> None:
             is_module = given.module is not None
             command = given.module + given.script if is_module else given.script[given.script[:1] == ["--"] :]
             if not command:
-                parser.error("run needs a script, or -m and a module")
-            if not is_module and not os.path.exists(command[0]):
-                parser.error(f"there is no script at {command[0]}")
+                parser.error("run needs a script, a command, or -m and a module")
             options = Options(given.strict, given.verify, given.report, given.json, given.all_ranks)
-            run(options, command, is_module)
+            if not is_module and is_command(command[0]):
+                run_command(options, command)
+            elif is_module or os.path.exists(command[0]):
+                run_python(options, command, is_module)
+            else:
+                parser.error(f"there is no script at {command[0]}, and no such command")
     except Unavailable as error:
         sys.exit(str(error))

@@ -1,13 +1,11 @@
 """The kinds of fault, and the record of which have come up. Importing this does not import torch."""
 
 import enum
-import inspect
-import os
-import sys
 import warnings
-from typing import Any
+from typing import NamedTuple
 
-from .._errors import PACKAGE, WrongResultWarning
+from .._errors import WrongResultWarning
+from .._lines import line_of, users_frame
 
 
 class Kind(enum.Enum):
@@ -24,26 +22,29 @@ class Kind(enum.Enum):
     SPLIT = "a dimension that is sharded where the op needs all of it"
 
 
-applied: dict[tuple[Kind, str], bool] = {}  # by kind and op: whether it was put right, rather than warned of
-_warned_at: set[tuple[Kind, str, int]] = set()
+class Outcome(NamedTuple):
+    corrected: bool  # rather than warned of
+    line: str | None  # of the user's, the first time
+
+
+applied: dict[tuple[Kind, str], Outcome] = {}  # by kind and op
+_warned_at: set[tuple[Kind, str | None]] = set()
 
 
 def note(kind: Kind, op: object) -> None:
-    applied.setdefault((kind, str(op)), True)
+    if (kind, str(op)) not in applied:
+        applied[kind, str(op)] = Outcome(True, line_of(users_frame()[0]))
 
 
 def warn(kind: Kind, op: object, message: str) -> None:
     """Once for each line of the user's, whatever Python's filters have forgotten."""
-    applied[kind, str(op)] = False
-    folders = tuple(os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in ("torch", PACKAGE))
-    frame: Any = inspect.currentframe()
-    level = 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(folders):
-        frame, level = frame.f_back, level + 1
-    site = kind, frame.f_code.co_filename, frame.f_lineno
-    if site not in _warned_at:
+    frame, level = users_frame()
+    line = line_of(frame)
+    if applied.get((kind, str(op)), Outcome(True, None)).corrected:
+        applied[kind, str(op)] = Outcome(False, line)
+    if (kind, line) not in _warned_at:
         warnings.warn(message, WrongResultWarning, stacklevel=level)
-        _warned_at.add(site)  # not reached if the warning is an error, which must then be raised each time
+        _warned_at.add((kind, line))  # not reached if the warning is an error, which must then be raised each time
 
 
 def forget() -> None:

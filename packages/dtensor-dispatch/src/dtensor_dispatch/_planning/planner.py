@@ -1,7 +1,9 @@
 """Everything that the native loop calls in Python to get a plan. It binds these methods once, at install."""
 
+import functools
+import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
@@ -29,6 +31,9 @@ from .records import (
 from .shapes import templates
 from .shapes.templates import ShapeClass
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 
 class DerivativeAnswer(NamedTuple):
     derivative: Derivative
@@ -48,6 +53,18 @@ class CallRecords:
     CompositeCall = CompositeCall
 
 
+def _timed(method: Callable[Concatenate["Planner", P], R]) -> Callable[Concatenate["Planner", P], R]:
+    @functools.wraps(method)
+    def call(self: "Planner", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        began = time.perf_counter()
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            self.seconds += time.perf_counter() - began
+
+    return call
+
+
 class Planner:
     """The loop owns the plans, the specs and the templates. The planner keeps only what it needs itself."""
 
@@ -55,9 +72,11 @@ class Planner:
 
     def __init__(self, on_plan: Callable[[], None]) -> None:
         self._on_plan = on_plan
+        self.seconds, self.verified = 0.0, 0
         self._stack_pairs: Lru[OpPlan] = Lru()
         self._boundary_layouts: Lru[bool] = Lru()
 
+    @_timed
     def signature(self, name: str, overload: str) -> Signature | None:
         """None for an op that Python has no name for."""
         return signatures.signature(name, overload)
@@ -70,6 +89,7 @@ class Planner:
         """A plain operand counts as replicated."""
         return specs.replicated_spec(tensor, mesh)
 
+    @_timed
     def plan_op(self, call: OpCall, shape_class: ShapeClass | None, outputs: list[Spec | None] | None) -> OpAnswer:
         """`outputs` is given if a template knows their shapes, but not whether its strategy is still the cheapest."""
         self._on_plan()
@@ -85,6 +105,7 @@ class Planner:
                 template = templates.learn(call, shape_class, plan, holds_across_sizes)
         return OpAnswer(plan, tuple(map(_fields, plan.outputs)), asked_torch, template)
 
+    @_timed
     def plan_boundary(self, call: BoundaryCall) -> BoundaryAnswer:
         with _torch.without_torch_function():
             plan = failures.attempt(call.plan, calls.INVALID)
@@ -97,6 +118,7 @@ class Planner:
             self._boundary_layouts.put(layouts, True)
         return BoundaryAnswer(plan, _fields(plan.output), seen)
 
+    @_timed
     def plan_redistribute(
         self, redistribution: Redistribution, mesh: _torch.DeviceMesh
     ) -> tuple[RedistributePlan, bool]:
@@ -110,8 +132,12 @@ class Planner:
 
     record_script = staticmethod(redistribute.listen_to_stock)
     listen_to_handler = staticmethod(handlers.listen)
-    verify_handler = staticmethod(verify.check_handler)
 
+    def verify_handler(self, op: _torch.Op, plan: handlers.HandlerPlan, heard: handlers.HandlerPlan | None) -> None:
+        verify.check_handler(op, plan, heard)
+        self.verified += 1
+
+    @_timed
     def plan_derivative(self, call: CompositeCall) -> DerivativeAnswer | str:
         """The backward of a composite op, or the reason why it must be taken apart."""
         found = derivatives.plan(call)
@@ -130,10 +156,16 @@ class Planner:
     def verify_derivative(self, derivative: Derivative) -> None:
         with _torch.without_torch_function():
             checking.check(derivative)
+        self.verified += 1
 
     def verify(self, call: verify.Call, plan: verify.Plan) -> None:
-        """Raise `PlanMismatch` unless a plan made afresh for `call` is the same."""
-        verify.check(call, plan)
+        """Raise `PlanMismatch` unless the plan is what torch decides for `call`."""
+        if plan.fallback_reason is None:
+            verify.check(call, plan)
+            self.verified += 1
+
+    def reset_counts(self) -> None:
+        self.seconds, self.verified = 0.0, 0
 
     def raise_own_bugs(self, on: bool) -> None:
         """Instead of counting them as fallbacks."""

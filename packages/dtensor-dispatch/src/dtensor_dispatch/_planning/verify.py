@@ -1,11 +1,13 @@
-"""Checking plans against ones made afresh. No op and no collective runs here."""
+"""Checking plans against what torch decides afresh. No kernel and no collective runs here."""
+
+from typing import Any
 
 import torch
 
 from .. import _torch
 from .._errors import PlanMismatch
-from . import specs
-from .boundary import redistribute
+from .._torch import decisions
+from .boundary import redistribute, rehearsal
 from .boundary.calls import BackwardCall, BoundaryCall, FromLocalCall, RedistributeCall, ToLocalCall
 from .ops.handlers import HandlerPlan
 from .ops.propagation import ask_torch
@@ -19,19 +21,26 @@ _BOUNDARY_NAMES = {
     RedistributeCall: "redistribute",
     BackwardCall: "backward",
 }
+_MOST_DIMS_PRICED = 2  # on a mesh with more, torch takes minutes to price every strategy of a model
 
 
-def check(call: Call, plan: Plan) -> None:
-    if plan.fallback_reason is not None:
-        return
-    if isinstance(call, OpCall):
-        _compare(f"{call.signature.op} on {call.arguments}", plan, ask_torch(call)[0])
-    elif isinstance(call, BoundaryCall):
-        _compare(_BOUNDARY_NAMES[type(call)], plan, _fresh_boundary_plan(call))
-    else:
-        redistribution, mesh = call
-        name = f"the redistribution of {redistribution.source} to {redistribution.target}"
-        _compare(name, plan, redistribute.plan(redistribution, mesh, afresh=True)[0])
+def check(call: Call, plan: Any) -> None:
+    with decisions.without_modes(), _torch.without_torch_function(), torch.no_grad():
+        if isinstance(call, OpCall):
+            exhaustive = all(mesh.ndim <= _MOST_DIMS_PRICED for mesh in call.meshes)
+            _compare(f"{call.signature.op} on {call.arguments}", plan, ask_torch(call, exhaustive=exhaustive)[0])
+            return
+        if isinstance(call, BoundaryCall):
+            name = _BOUNDARY_NAMES[type(call)]
+            _compare(name, plan, call.plan())
+            outcomes = rehearsal.of_boundary(call, plan)
+        else:
+            redistribution, mesh = call
+            name = f"the redistribution of {redistribution.source} to {redistribution.target}"
+            _compare(name, plan, redistribute.plan(redistribution, mesh, afresh=True)[0])
+            outcomes = rehearsal.of_redistribution(redistribution, mesh, plan)
+        if outcomes is not None:
+            _compare(name, *outcomes)
 
 
 def check_handler(op: _torch.Op, plan: HandlerPlan, heard: HandlerPlan | None) -> None:
@@ -40,18 +49,7 @@ def check_handler(op: _torch.Op, plan: HandlerPlan, heard: HandlerPlan | None) -
         _compare(f"{op} under loss_parallel", plan, heard)
 
 
-def _fresh_boundary_plan(call: BoundaryCall) -> BoundaryPlan:
-    with _torch.without_torch_function(), torch.no_grad():
-        plan = call.plan()
-        if not isinstance(call, FromLocalCall):
-            return plan
-        # from_local only makes a view, so torch's own can run.
-        from_local = _torch.stock_boundary["from_local"]
-        made = from_local(call.local, call.mesh, call.placements, shape=call.shape, stride=call.stride)
-        return plan._replace(output=specs.identify(_torch.spec_of(made)))  # type: ignore[arg-type]
-
-
-def _compare(name: str, replayed: Plan | HandlerPlan, fresh: Plan | HandlerPlan) -> None:
+def _compare(name: str, replayed: Any, fresh: Any) -> None:
     sides = zip(replayed._fields, replayed, fresh, strict=True)
     differences = [
         f"  {field}\n    plan:  {ours}\n    torch: {theirs}" for field, ours, theirs in sides if ours != theirs

@@ -33,6 +33,8 @@ class Stats:
     """The most plans, and the most specs, that are kept."""
     taken_apart: Mapping[tuple[str, str], int] = field(default_factory=dict)
     """Calls of composite ops and layers that did not run as one plan, by name and reason. Their parts count above."""
+    verified: int = 0
+    """Plans that `verify` has checked against torch."""
 
 
 def all_counters() -> "list[Counters]":
@@ -53,6 +55,7 @@ def stats() -> Stats:
         evictions=loop.evictions if loop else 0,
         limit=state.cache_limit,
         taken_apart=collections.Counter(apart),
+        verified=state.installed.planner.verified if state.installed else 0,
     )
 
 
@@ -60,3 +63,4 @@ def reset_stats() -> None:
     """Set every count to zero. Plans are kept."""
     if state.installed is not None:
         state.installed.loop.reset_counters()
+        state.installed.planner.reset_counts()

@@ -1,6 +1,7 @@
 """Turning the loop on and off."""
 
 import contextlib
+import importlib
 import operator
 import os
 import threading
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from .._build import loading
 from .._errors import PACKAGE, Unavailable
+from .._lines import not_the_users
 from . import support
 
 if TYPE_CHECKING:
@@ -53,7 +55,7 @@ def enable(strict: bool = False, *, verify: bool = False, corrections: bool | No
 
     Returns whether it is on. If it cannot be, this warns once and ops stay on torch's own
     path, or with `strict`, this raises `RuntimeError`. With `verify`, and until the loop
-    is next off, each plan is checked against torch before it is replayed.
+    is next off, each plan is checked against torch once, before it is replayed.
 
     Results that torch gets wrong are corrected, with or without the loop. `corrections=False`
     turns that off until `corrections=True` or `disable()`. Every rank must choose alike.
@@ -185,6 +187,8 @@ def _stop() -> None:
 def _check_torch() -> None:
     support.check_torch()
     try:
+        # First and alone: under DTENSOR_DISPATCH_AUTO, this import calls `enable()`.
+        importlib.import_module("torch.distributed.tensor")
         from .. import _torch
         from . import corrections, patches  # noqa: F401
     except (ImportError, AttributeError) as error:
@@ -218,6 +222,7 @@ def _install() -> Installed:
     loop: Loop = native.Loop(_torch, _core, planner, layers, bypassed.BYPASSED, bypassed.is_patch)
     state.installed = Installed(loop, planner, Patches(loop, clear_cache))
     loop.set_corrections(state.corrects)
+    loop.pass_over_files(not_the_users())
     set_cache_limit(state.cache_limit)
     return state.installed
 

@@ -270,6 +270,10 @@ def any_mask_in_use(placements: Any) -> bool:
     return any(placement.mask_buffer.refcount for placement in placements)
 
 
+def group_size(name: str) -> int:
+    return int(c10d._get_group_size_by_name(name))  # type: ignore[arg-type]
+
+
 def current_mesh() -> DeviceMesh | None:
     meshes = device_mesh._mesh_resources
     return meshes.get_current_mesh() if meshes.mesh_stack else None

@@ -8,18 +8,28 @@ def misread_memory(names: ModuleType) -> str | None:
     """The first kind of object that native code would misread, or None. `names` is the `_torch` module."""
 
 @final
+class Cost:
+    """Of the fallbacks of one op, for one reason."""
+
+    seconds: float
+    line: str | None  # of the user's, the first time
+
+@final
 class Counters:
     """The counts of one op or boundary function."""
 
     name: str
+    aliases: bool  # the op writes, or returns a view
     hits: int
     resized: int
     misses: int
     fallbacks: dict[str, int]  # by reason
+    costs: dict[str, Cost]  # by reason
     taken_apart: dict[str, int]  # by reason
     # By the placements before and after.
     redistributions: dict[tuple[str, str], int]
     redistributed_bytes: dict[tuple[str, str], int]
+    redistribution_lines: dict[tuple[str, str], str | None]
 
 @final
 class Shortcut:
@@ -47,6 +57,8 @@ class Loop:
     plan_count: int
     spec_count: int
     evictions: int
+    list_elements: int  # in the replays of ops on lists
+    leaf_calls: int
 
     def __init__(
         self,
@@ -68,6 +80,13 @@ class Loop:
 
     def switch(self, on: bool, verify: bool) -> None: ...
     def set_corrections(self, on: bool) -> None: ...
+    def pass_over_files(self, beginnings: tuple[str, ...]) -> None:
+        """When looking for the user's line."""
+
+    def watch_for_termination(self) -> bool:
+        """Whether SIGTERM now wakes `wait_for_termination`, in place of ending the process."""
+
+    def wait_for_termination(self, seconds_left: int) -> None: ...
     def shortcut(self, read: Any, is_patch: Callable[[str, Any], bool]) -> Shortcut:
         """For a `Read` of `_runtime/reads.py`. It starts off."""
 

@@ -33,6 +33,7 @@ include "base/bindings.pxi"
 include "base/keys.pxi"
 include "base/tensors.pxi"
 include "base/modes.pxi"
+include "base/lines.pxi"
 include "base/counters.pxi"
 include "base/patched.pxi"
 include "base/table.pxi"
@@ -145,6 +146,17 @@ cdef class Loop:
         global correcting
         correcting = on
 
+    def pass_over_files(self, tuple beginnings):
+        global not_the_users
+        not_the_users = beginnings
+
+    def watch_for_termination(self):
+        return shim.watch_for_termination()
+
+    def wait_for_termination(self, int seconds_left):
+        with nogil:
+            shim.wait_for_termination(seconds_left)
+
     def shortcut(self, read, is_patch):
         return new_shortcut(answer_for(read.name), read, is_patch)
 
@@ -182,11 +194,20 @@ cdef class Loop:
     def evictions(self):
         return plans.evictions
 
+    @property
+    def list_elements(self):
+        return list_elements
+
+    @property
+    def leaf_calls(self):
+        return leaf_calls
+
     def all_counters(self):
         return list(counters_by_name.values())
 
     def reset_counters(self):
-        plans.evictions = 0
+        global list_elements, leaf_calls
+        plans.evictions = list_elements = leaf_calls = 0
         for counters in self.all_counters():
             (<Counters>counters).reset()
 

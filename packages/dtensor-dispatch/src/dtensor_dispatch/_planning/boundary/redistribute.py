@@ -57,7 +57,7 @@ def _steps(
     if len(route) > 1:
         route = rules.merge_transforms(route, *routes.ends(redistribution, mesh))
     if Opaque in map(type, source.layout.placements + target.placements):
-        source = _with_plain_partials(source)
+        source = with_plain_partials(source)
     shape = local_shape(source, mesh.get_coordinate() or ())
     steps = Steps(shape, bridge.dtype_to_torch(source.dtype))
     for transform in route:
@@ -74,7 +74,7 @@ def _steps(
     return shape, tuple(steps.steps)
 
 
-def _with_plain_partials(spec: Spec) -> Spec:
+def with_plain_partials(spec: Spec) -> Spec:
     """dtensor-core has no geometry for a norm or a mask, but it is that of any partial placement."""
     placements = [Partial() if isinstance(placement, Opaque) else placement for placement in spec.layout.placements]
     return Spec(Layout(spec.layout.mesh, placements, spec.layout.shard_order), spec.shape, spec.stride, spec.dtype)

@@ -9,17 +9,34 @@ cdef str UNKEYABLE = "an argument is symbolic, or of a type that plans cannot be
 cdef str EXPLICIT_ONLY = "an ExplicitRedistributionContext is active"
 
 
+# For the estimate of the time saved.
+cdef int64_t list_elements = 0, leaf_calls = 0
+
+
+@cython.final
+cdef class Cost:
+    """Of the fallbacks of one op, for one reason."""
+    cdef readonly double seconds
+    cdef readonly object line
+    cdef bint has_line
+
+
 @cython.final
 cdef class Counters:
     cdef readonly str name
+    cdef readonly bint aliases
     cdef readonly int64_t hits, resized, misses
     cdef readonly dict fallbacks  # reason: count
+    cdef readonly dict costs  # by reason; never emptied, since a running call may point into one
     cdef readonly dict taken_apart  # reason: count
-    cdef readonly dict redistributions, redistributed_bytes  # by source and target placements
+    cdef readonly dict redistributions, redistributed_bytes, redistribution_lines  # by source and target placements
 
     cdef void reset(self):
         self.hits = self.resized = self.misses = 0
         self.fallbacks, self.taken_apart, self.redistributions, self.redistributed_bytes = {}, {}, {}, {}
+        self.redistribution_lines = {}
+        for cost in self.costs.values():
+            (<Cost>cost).seconds, (<Cost>cost).has_line = 0, False
 
     cdef inline int count(self, Served served, str reason=None) except -1:
         cdef shim.CurrentCall* call = shim.current_call()
@@ -36,6 +53,7 @@ cdef class Counters:
                 return 0
         elif served == WITH_MODE or served <= call.served:  # a replay shows a mode the ops that stock would
             return 0
+        call.spent = NULL
         first.add(call.served, <str>call.reason if call.served == WITH_MODE else None, -1)
         call.reason = <PyObject*>reason
         # A fallback is listed under the part that caused it.
@@ -51,9 +69,21 @@ cdef class Counters:
             if served == RESIZED:
                 self.resized = max(self.resized + change, 0)
         elif self.fallbacks.get(reason, 0) + change > 0:
+            if change > 0:
+                self.begin_fallback(reason)
             self.fallbacks[reason] = self.fallbacks.get(reason, 0) + change
         else:
             self.fallbacks.pop(reason, None)
+        return 0
+
+    cdef int begin_fallback(self, str reason) except -1:
+        cdef Cost cost = self.costs.get(reason)
+        if cost is None:
+            cost = self.costs.setdefault(reason, Cost.__new__(Cost))
+        if not cost.has_line:
+            cost.has_line, cost.line = True, users_line()
+        if shim.current_call().depth:
+            shim.current_call().start_clock(&cost.seconds)
         return 0
 
     cdef int fall_back(self, str reason) except -1:
@@ -65,6 +95,8 @@ cdef class Counters:
         return 0
 
     cdef int count_redistribution(self, tuple label, int64_t size) except -1:
+        if label not in self.redistribution_lines:
+            self.redistribution_lines[label] = users_line()
         self.redistributions[label] = self.redistributions.get(label, 0) + 1
         self.redistributed_bytes[label] = self.redistributed_bytes.get(label, 0) + size
         return 0
@@ -75,7 +107,7 @@ cdef dict counters_by_name = {}
 
 cdef Counters counters_for(str name):
     cdef Counters counters = Counters.__new__(Counters)
-    counters.name = name
+    counters.name, counters.costs = name, {}
     counters.reset()
     return counters_by_name.setdefault(name, counters)
 

@@ -126,11 +126,18 @@ cdef extern from "shim/counted.h" namespace "shim":
         Served served
         PyObject* counters
         PyObject* reason
+        double* spent
+        void start_clock(double*)
 
     cdef cppclass OneCall:
         void enter()
 
     CurrentCall* current_call()
+
+
+cdef extern from "shim/termination.h" namespace "shim" nogil:
+    bint watch_for_termination()
+    void wait_for_termination(int) except +
 
 
 cdef extern from "shim/registration.h" namespace "shim":

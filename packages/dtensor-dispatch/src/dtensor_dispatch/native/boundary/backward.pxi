@@ -44,7 +44,7 @@ cdef object try_backward(BoundaryPlan forward, mesh, grad):
         return count_fallback(counters, "the gradient requires grad")
 
     cdef BoundaryPlan plan = cached_boundary_plan(key, mesh)
-    if plan is None or verifying:
+    if needs_planner(plan):
         grad_spec = None if given is None else given.spec
         call = new_record(BackwardCall, (forward.record.backward, mesh, grad_spec, local))
         plan = make_or_verify(key, plan, call, grad_spec, mesh, counters)

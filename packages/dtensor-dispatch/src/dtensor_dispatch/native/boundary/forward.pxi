@@ -56,7 +56,7 @@ cdef Unwrapped try_from_local(local, mesh, placements, shape, stride, grad_place
     if reason is not None:
         return count_fallback(from_local_counters, reason)
     cdef BoundaryPlan plan = cached_boundary_plan(key, mesh)
-    if plan is None or verifying:
+    if needs_planner(plan):
         call = new_record(FromLocalCall, (local, mesh, placements, shape, stride, grad_placements))
         plan = make_or_verify(key, plan, call, None, mesh, from_local_counters)
     if plan.fallback_reason is not None:
@@ -141,7 +141,7 @@ cdef object unwrap_recording(value, grad_placements):
         return count_fallback(to_local_counters, UNKEYABLE)
     if grad_mode() and source.requires_grad():
         plan = cached_boundary_plan(key, source.mesh)
-        if plan is None or verifying:
+        if needs_planner(plan):
             call = new_record(ToLocalCall, (source.spec, source.local, grad_placements))
             plan = make_or_verify(key, plan, call, source.spec, source.mesh, to_local_counters)
         if plan.fallback_reason is not None:
@@ -192,7 +192,7 @@ cdef Unwrapped try_redistribute(value, mesh, placements, bint async_op, forward_
     ):
         return count_fallback(redistribute_counters, UNKEYABLE)
     cdef BoundaryPlan plan = cached_boundary_plan(key, mesh)
-    if plan is None or verifying:
+    if needs_planner(plan):
         arguments = source.spec, source.local.dtype, mesh, placements, async_op, forward_dtype, backward_dtype
         call = new_record(RedistributeCall, arguments)
         plan = make_or_verify(key, plan, call, source.spec, mesh, redistribute_counters)

@@ -10,7 +10,7 @@ cdef class BoundaryPlan(CacheEntry):
     cdef int64_t serial, cast_before, cast_after
     cdef Redistribution redistribution
     cdef Output output
-    cdef bint keeps_spec, async_op, returns_locally
+    cdef bint keeps_spec, async_op, returns_locally, verified
     cdef bint view_keeps_strides  # of from_local, once that has been seen
     cdef shim.Direction direction
 
@@ -42,16 +42,22 @@ cdef inline BoundaryPlan cached_boundary_plan(Key& key, mesh):
     return plan if plan is not None and shim.referent(plan.mesh) == <PyObject*>mesh else None
 
 
+cdef inline bint needs_planner(BoundaryPlan plan) noexcept:
+    return plan is None or (verifying and not plan.verified)
+
+
 cdef BoundaryPlan make_or_verify(Key& key, BoundaryPlan plan, call, spec, mesh, Counters counters):
     """Make the plan for `call` if `plan`, the cached one, is None. Under `verify`, check either."""
     if plan is not None:
         ask_planner(verify_plan, (call, plan.record))
+        plan.verified = True
         return plan
     answer = ask_planner(plan_boundary, (call,))
     if verifying:
         ask_planner(verify_plan, (call, answer.plan))
     counters.count(RESIZED if answer.only_sizes_are_new else MISS)
     plan = BoundaryPlan(answer, spec, mesh)
+    plan.verified = verifying
     if answer.plan.cacheable:
         plans.put(key, plan)
     return plan

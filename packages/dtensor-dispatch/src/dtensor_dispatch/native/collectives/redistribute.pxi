@@ -13,8 +13,9 @@ cdef Counters redistribute_local_counters = counters_for("redistribute_local_ten
 
 @cython.final
 cdef class RedistributePlan:
-    """Never changed once made, since it runs without the GIL."""
+    """Its steps are never changed once made, since they run without the GIL."""
     cdef object record
+    cdef bint verified
     cdef vector[Step] steps
     cdef vector[int64_t] local_shape
     cdef str fallback_reason
@@ -101,14 +102,13 @@ cdef class Redistribution:
         if plan is None or plan.conditions != conditions:
             record, asked_torch = call_python(plan_redistribute, (self.record, mesh))
             plan = RedistributePlan(record, conditions)
-            if verifying and not asked_torch:
-                call_python(verify_plan, ((self.record, mesh), record))
             # The count goes to the call that this is a part of.
             redistribute_local_counters.count(MISS if asked_torch else RESIZED)
             if plan.record.cacheable:
                 self.plan = plan
-        elif verifying:
+        if verifying and not plan.verified:
             call_python(verify_plan, ((self.record, mesh), plan.record))
+            plan.verified = True
         return plan
 
     cdef object run(self, RedistributePlan plan, local, mesh, bint wait):

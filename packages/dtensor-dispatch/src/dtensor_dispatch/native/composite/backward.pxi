@@ -60,8 +60,6 @@ cdef class BackwardRun:
 
     cdef int replay(self, Tape tape, vector[Tensor]& results) except -1:
         cdef size_t i
-        if verifying:
-            tape.verify(self.meshes)
         self.let_go()
         tape.run(self.values, self.meshes)
         for i in range(results.size()):

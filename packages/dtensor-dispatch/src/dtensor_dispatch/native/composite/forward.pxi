@@ -98,10 +98,9 @@ cdef object replay_composite(CompositePlan plan, list inputs, bint may_be_writte
     for value in inputs:
         values.push_back(shim.share(tensor_of(<PyObject*>value.local)))
     meshes = [value.mesh for value in inputs]
-    if verifying:
-        plan.tape.verify(meshes)
-        if plan.derivative is not None:
-            call_python(verify_derivative, (plan.derivative,))
+    if verifying and plan.derivative is not None and not plan.verified:  # its parts were as they were recorded
+        call_python(verify_derivative, (plan.derivative,))
+        plan.verified = True
     plan.tape.run(values, meshes)
     cdef bint as_view = may_be_written and plan.view is not None
     cdef int last = plan.view.base if as_view else plan.tape.results[0]

@@ -19,6 +19,7 @@ cdef class Composite:
 cdef class CompositePlan(CacheEntry):
     cdef list specs  # of the inputs, held so that the addresses in the key are not reused
     cdef str reason_to_take_apart
+    cdef bint verified
     cdef Tape tape
     cdef TrackedView view  # if stock's result is one, which changes what writing to it does to the graph
     # If autograd records the call.

@@ -17,10 +17,12 @@ cdef class Leaf:
         self.behind = Bypassed(behind, is_patch)
 
     def call(self, tuple args not None, dict kwargs not None):
+        global leaf_calls
         if shim.switched_on and not (self.stands_aside or self.could_be_noticed() or self.behind.any_patched()):
             result = PyObject_Call(self.ours, args, kwargs)
             if result is not NotImplemented:
                 self.served += 1
+                leaf_calls += 1
                 return result
         return PyObject_Call(self.stock, args, kwargs)
 

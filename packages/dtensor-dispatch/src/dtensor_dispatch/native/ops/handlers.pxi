@@ -13,6 +13,7 @@ cdef class HandlerPlan(CacheEntry):
     cdef list specs  # of the operands, held so that the addresses in the key are not reused
     cdef tuple conditions  # None until the handler has been listened to
     cdef object record  # None if what it did cannot be repeated
+    cdef bint verified
     cdef Script script
     cdef list outputs
     cdef vector[int] returned
@@ -44,13 +45,14 @@ cdef int serve_handled(Signature signature, const Op& op, Stack* stack) except -
         plans.put(key, new_handler_plan(&call))
         return 0
     profiled.enter("PythonSubclass")
-    if is_current and not verifying:
+    if is_current and (plan.verified or not verifying):
         signature.idle_scripts = 0
         return replay_handler(plan, &call, mesh, stack)
 
     results, record = call_python(listen_to_handler, (handler, signature.op, real_arguments(signature, &call), mesh))
     if is_current:
         call_python(verify_handler, (signature.op, plan.record, record))
+        plan.verified = record is not None
     else:
         signature.idle_scripts += 1
         plans.put(key, read_handler_plan(record, &call, mesh))

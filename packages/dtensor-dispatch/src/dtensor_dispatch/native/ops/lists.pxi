@@ -2,6 +2,7 @@
 # one, and the local op is still called once.
 
 cdef int serve_lists(Signature signature, const Op& op, Call* call, Stack* stack) except -1:
+    global list_elements
     cdef shim.ProfilerRange profiled
     cdef Py_ssize_t element, length = common_length(call)
     cdef bint redistributes = False
@@ -27,6 +28,7 @@ cdef int serve_lists(Signature signature, const Op& op, Call* call, Stack* stack
             meshes.append(mesh_of_covered(call))
 
     signature.counters.count(HIT)
+    list_elements += length
     profiled.enter("PythonSubclass")
     if redistributes:
         redistribute_operands(signature, call)

@@ -6,7 +6,7 @@ cdef class OpPlan(CacheEntry):
     cdef object record  # for a resized plan, the template's, whose outputs and rewrites do not apply
     cdef list specs  # of the operands, held so that the addresses in the key are not reused
     cdef str fallback_reason
-    cdef bint decomposes
+    cdef bint decomposes, verified
     cdef tuple masks
     cdef list outputs  # for each result an Output or None
     cdef list redistributions  # for each operand a Redistribution or None; empty if there are none
@@ -45,6 +45,7 @@ cdef class OpPlan(CacheEntry):
         kept.enter()
         replayed = self.record._replace(outputs=tuple(specs_of(self.outputs)), rewrites=self.rewrite_values)
         call_python(verify_plan, (op_call, replayed))
+        self.verified = True
         return 0
 
 
@@ -55,7 +56,7 @@ cdef inline OpPlan find_plan(Signature signature, const Op& op, Call* call, Py_s
         return None
     cdef OpPlan plan = <OpPlan>plans.get(key)
     if plan is not None:
-        if verifying:
+        if verifying and not plan.verified:
             plan.verify(describe_call(signature, call, element))
         return plan
     plan = OpPlan.__new__(OpPlan)
@@ -92,7 +93,7 @@ cdef int make_plan(OpPlan plan, Signature signature, const Op& op, op_call) exce
     record = answer.plan
     outputs = [output_for(spec, fields) for spec, fields in zip(record.outputs, answer.output_fields)]
     plan.read(record, outputs, record.rewrites, op)
-    if verifying and not answer.asked_torch:
+    if verifying:
         plan.verify(op_call)
     return signature.counters.count(MISS if answer.asked_torch else RESIZED)
 

@@ -76,9 +76,6 @@ cdef class Recording:
             return 0
         self.unheard -= 1
         self.tape.add_signature(signature)
-        if verifying:
-            mesh_inputs = [self.tape.mesh_inputs[number] for number in operands]
-            self.tape.op_calls.append((plan, describe_call(signature, call, -1)._replace(meshes=None), mesh_inputs))
 
         local.op, local.is_view = plan.local_op if plan.local_op else lasting_handle(op), signature.is_view
         local.arguments.assign(call.arguments, call.arguments + call.count)

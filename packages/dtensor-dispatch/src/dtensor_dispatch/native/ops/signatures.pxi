@@ -36,6 +36,7 @@ cdef class Signature:
         self.shares_version, self.shares_storage = record.shares_version, record.shares_storage
         self.is_view, self.has_shape_classes = record.is_view, record.has_shape_classes
         self.is_random, self.may_leave_mask = record.is_random, record.may_leave_mask
+        self.counters.aliases = self.is_view or not self.written.empty()
 
     cdef inline str reason_against_now(self, const Op& op, PyTypeObject* wrapper_type):
         """Why no call of the op on this class can be served at present, or None."""

@@ -32,10 +32,9 @@ cdef class Tape:
     cdef list signatures
     cdef list decompositions  # each a signature, with the Python function that took its op apart, or None
     cdef fusing.SkippedKernels skipped
-    cdef list op_calls  # under `verify`, each op's plan and its OpCall, less the meshes
 
     def __cinit__(self):
-        self.outputs, self.redistributions, self.signatures, self.decompositions, self.op_calls = [], [], [], [], []
+        self.outputs, self.redistributions, self.signatures, self.decompositions = [], [], [], []
 
     cdef int add_signature(self, Signature signature) except -1:
         if signature not in self.signatures:
@@ -55,11 +54,6 @@ cdef class Tape:
         if self.redistributions and bypassed_by_redistributing.any_patched():
             return PATCHED
         return None if self.skipped.are_torchs() else PATCHED
-
-    cdef int verify(self, list meshes) except -1:
-        for plan, op_call, mesh_inputs in self.op_calls:
-            (<OpPlan>plan).verify(op_call._replace(meshes=[meshes[index] for index in mesh_inputs]))
-        return 0
 
     cdef int run(self, vector[Tensor]& values, list meshes) except -1:
         """`values` comes with the inputs. It is left with the results, and whatever else the tape was told to keep."""

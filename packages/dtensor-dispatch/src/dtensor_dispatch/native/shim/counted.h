@@ -2,6 +2,8 @@
 // parts of a composite op, change that count instead of adding their own (base/counters.pxi).
 #pragma once
 
+#include <chrono>
+
 #include "python.h"
 
 namespace shim {
@@ -21,6 +23,14 @@ struct CurrentCall {
   Served served = UNCOUNTED;
   PyObject* counters = nullptr;  // borrowed: counters are never freed
   PyObject* reason = nullptr;    // borrowed, and only while it is WITH_MODE
+  double* spent = nullptr;       // for a fallback, the seconds to add its time to, which are never freed either
+  std::chrono::steady_clock::time_point since;
+
+  void start_clock(double* total) { spent = total, since = std::chrono::steady_clock::now(); }
+
+  C10_NOINLINE void stop_clock() {
+    *std::exchange(spent, nullptr) += std::chrono::duration<double>(std::chrono::steady_clock::now() - since).count();
+  }
 };
 
 inline CurrentCall* current_call() {
@@ -35,6 +45,9 @@ struct OneCall {
   ~OneCall() {
     if (call && --call->depth == 0) {
       call->served = UNCOUNTED;
+      if (call->spent) {
+        call->stop_clock();
+      }
     }
   }
 };

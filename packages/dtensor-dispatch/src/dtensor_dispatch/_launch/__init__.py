@@ -1,0 +1,1 @@
+"""Turning the loop on in a program that does not call `enable()`."""

@@ -1,0 +1,134 @@
+"""The ways that real models are compiled: in place, under FSDP2, with an optimizer, and returning views."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+from torch.testing import assert_close
+
+import aot_glue
+from support.compiled import frames_of, paths, run_on, warm
+from support.dtensors import GRID, collectives, put
+from support.ranks import on_ranks
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x, *, scale=2.0):
+        return self.linear(x).sin() * scale
+
+
+def test_a_module_compiled_in_place_is_entered_directly_until_it_has_a_hook():
+    block = Block()
+    plain = copy.deepcopy(block)
+    assert aot_glue.compile_in_place(block, backend="aot_eager") is None
+    block(GRID)
+    assert_close(run_on("direct", lambda: block(GRID)), plain(GRID))
+    assert paths(block) == ["direct"] and block.state_dict().keys() == plain.state_dict().keys()
+    with block.register_forward_hook(lambda _, args, result: result + 1):
+        assert_close(block(GRID), plain(GRID) + 1)
+        assert paths(block) == ["specialised"]
+    block.forward = lambda x: -x
+    assert_close(block(GRID), -GRID)
+    with pytest.raises(TypeError, match="needs an nn.Module"):
+        aot_glue.compile_in_place(torch.sin)
+
+
+def test_explain_takes_a_module_that_torch_compiled_in_place():
+    block = Block()
+    with pytest.raises(TypeError, match="explain needs"):
+        aot_glue.explain(block)
+    block.compile(backend="aot_glue")
+    block(GRID)
+    assert paths(block) == ["specialised"]
+
+
+@on_ranks(2)
+def test_blocks_under_fsdp_are_entered_directly_and_train_as_on_stock(mesh):
+    def train(compile_in_place, run):
+        torch.manual_seed(0), torch._dynamo.reset()
+        model = nn.Sequential(Block(), Block())
+        for block in model:
+            compile_in_place(block, backend="aot_eager")
+            fully_shard(block, mesh=mesh)
+        optimizer, x = torch.optim.SGD(fully_shard(model, mesh=mesh).parameters(), lr=0.1), GRID + mesh.get_rank()
+        for step in range(5):
+            if step == 4:
+                model[0].register_forward_hook(lambda _, args, result: result + 1)
+            (run(lambda: model(x)) if step in (2, 3) else model(x)).sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+        return model, [parameter.to_local().tolist() for parameter in model.parameters()]
+
+    _, expected = train(nn.Module.compile, lambda call: call())
+    model, trained = train(aot_glue.compile_in_place, lambda call: run_on("direct", call))
+    assert trained == expected and set(paths(model[0])) == {"specialised"} and set(paths(model[1])) == {"direct"}
+
+
+def test_an_optimizers_step_is_specialised():
+    def train(compiler):
+        weights = [nn.Parameter(GRID.clone()) for _ in range(2)]
+        optimizer = torch.optim.AdamW(weights, foreach=True)
+        step = compiler(lambda: optimizer.step())
+        for scale in range(3):
+            for weight in weights:
+                weight.grad = GRID.sin() + scale
+            _, frames = frames_of(step)
+        return weights, step, {name for _, name in frames}
+
+    weights, step, ran = train(lambda function: aot_glue.compile(function, backend="aot_eager"))
+    assert_close(weights, train(lambda function: function)[0])
+    assert set(paths(step)) == {"specialised"} and "run" in ran and "runtime_wrapper" not in ran
+
+
+def test_a_static_tensor_is_read_written_and_viewed():
+    total = torch.zeros(4, 4)
+    torch._dynamo.mark_static_address(total, guard=True)
+    compiled = warm(lambda x: (total.add_(x) * 2, total[1]), GRID)
+    doubled, row = run_on("direct", lambda: compiled(GRID))
+    assert_close((total, doubled, row), (GRID * 2, GRID * 4, GRID[1] * 2))
+    assert row._base is total
+
+
+def written_between(x):
+    inner = x * 2
+    first = inner[:, :2]
+    first.mul_(3)
+    return first, inner, inner.t()
+
+
+VIEWS = {
+    "of an input": lambda x: (x[:, :2], x.t(), x.sin()),
+    "in a chain": lambda x: (x.t()[1:].unsqueeze(0), x),
+    "in pieces": lambda x: x.chunk(2, 1),
+    "by its sizes": lambda x: (x.view(x.size(0), 2, -1), x.size(0)),
+    "of one intermediate": lambda x: [(inner := x.sin())[:, 1], inner.t()],
+    "that are written to": written_between,
+    "that must be gathered": lambda x: (x[1:3],),
+}
+
+
+@on_ranks(2)
+def test_views_of_dtensors(mesh):
+    def outcome(function, rows, needs_grad):
+        x = put(torch.arange(rows * 4.0).view(rows, 4), mesh, Shard(0)).requires_grad_(needs_grad)
+        with collectives() as issued:
+            results = function(x)
+        tensors = [one for one in results if isinstance(one, torch.Tensor)]
+        grads = torch.autograd.grad(sum(one.full_tensor().square().sum() for one in tensors), x) if needs_grad else ()
+        facts = [(one.placements, one._base is x, one.full_tensor().tolist()) for one in (*tensors, *grads)]
+        return facts, len(results), len(issued)
+
+    for name, function in VIEWS.items():
+        for needs_grad in (True, False):
+            torch._dynamo.reset()
+            compiled = aot_glue.compile(function, backend="aot_eager", fullgraph=True)
+            for rows in (4, 4, 6) if name in ("of an input", "by its sizes") else (4, 4):
+                got, expected = (outcome(one, rows, needs_grad) for one in (compiled, function))
+                assert got == expected, (name, needs_grad, got, expected)
+            assert set(paths(compiled)) == {"direct"}, name
