@@ -15,7 +15,8 @@ class BuildWithTranslation(build_py):
         root = SOURCE if self.editable_mode else Path(self.build_lib)
         sources = runpy.run_path(str(SOURCE / "dtensor_dispatch" / "_build" / "sources.py"))
         sources["translate"](root / "dtensor_dispatch" / "native")
+        wheel_root = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+        self.copy_file(str(SOURCE.parent / "dtensor_dispatch_auto.pth"), wheel_root)
 
 
-# In a wheel, editable or not, the folder beside that for data is the one that goes to site-packages.
-setup(cmdclass={"build_py": BuildWithTranslation}, data_files=[("../purelib", ["dtensor_dispatch_auto.pth"])])
+setup(cmdclass={"build_py": BuildWithTranslation})

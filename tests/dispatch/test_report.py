@@ -40,7 +40,7 @@ def test_the_report_has_ops_reasons_and_moved_bytes(line):
 
 def test_the_answer_comes_first_then_fallbacks_with_advice_and_last_a_few_ops(line):
     x = put(GRID, line, Shard(0))
-    names = "sin cos tan exp log abs neg relu sqrt tanh sigmoid floor".split()
+    names = ["sin", "cos", "tan", "exp", "log", "abs", "neg", "relu", "sqrt", "tanh", "sigmoid", "floor"]
     for name in names * 2:
         getattr(x, name)()
     unplanned(x)

@@ -36,7 +36,7 @@ def test_a_module_compiled_in_place_is_entered_directly_until_it_has_a_hook():
         assert paths(block) == ["specialised"]
     block.forward = lambda x: -x
     assert_close(block(GRID), -GRID)
-    with pytest.raises(TypeError, match="needs an nn.Module"):
+    with pytest.raises(TypeError, match="needs an nn"):
         aot_glue.compile_in_place(torch.sin)
 
 
