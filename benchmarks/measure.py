@@ -6,6 +6,7 @@ torchrun, it times whole steps on real gloo ranks.
 
 import gc
 import importlib
+import io
 import json
 import os
 import resource
@@ -26,6 +27,7 @@ ROUNDS = 5
 ROUND_SECONDS = 0.05
 FEWEST_CALLS = 4
 GPU_CALLS = 5
+ESTIMATED = ("transformers", "torchtitan", "optimizers", "steps", "steps on gloo")
 # Suites with a module of their own, which may need more than torch: its name, the device and the number of ranks.
 MODULES = {
     "transformers": ("transformers_llama", "cpu", 2),
@@ -73,6 +75,16 @@ def measure(case: Case) -> dict[str, float]:
     return {variant: 1e6 * statistics.median(times) for variant, times in samples.items()}
 
 
+def estimated_saving(case: Case) -> float:
+    """The microseconds that the report would say one warm call saves."""
+    with dtensor_dispatch.enabled(strict=True):
+        seconds(case.ours or case.stock, 3)
+        dtensor_dispatch.reset_stats()
+        seconds(case.ours or case.stock, 1)
+        dtensor_dispatch.report(json=True, rank=None, file=(text := io.StringIO()))
+    return 1e6 * json.loads(text.getvalue())["estimated_seconds_saved"]
+
+
 def memory_growth(mesh: DeviceMesh) -> float:
     """The MiB by which the process's peak grows over 100,000 shapes, after a first 10,000."""
     dtensor_dispatch.enable(strict=True)
@@ -96,6 +108,8 @@ def make_mesh(device: str, ranks: int) -> DeviceMesh:
 def print_rows(suite: str, cases: Iterable[Case]) -> None:
     for case in cases:
         row = {"suite": suite, "case": case.name, "microseconds": measure(case)}
+        if suite in ESTIMATED:
+            row["estimated_saving"] = estimated_saving(case)
         if dist.get_rank() == 0:
             print(json.dumps(row), flush=True)
 

@@ -38,6 +38,11 @@ def table_row(row: dict[str, Any]) -> str:
     return f"| {' | '.join([row['suite'], row['case'], *cells])} | {times['stock'] / times['ours']:.1f} |"
 
 
+def estimate_row(row: dict[str, Any]) -> str:
+    stock, ours, estimate = row["microseconds"]["stock"], row["microseconds"]["ours"], row["estimated_saving"]
+    return f"| {row['suite']} | {row['case']} | {stock - ours:,.0f} | {estimate:,.0f} |"
+
+
 def gpu_row(row: dict[str, Any]) -> str:
     times = row["microseconds"]
     cells = [f"{times[name] / 1000:,.1f}" for name in ("plain", "by hand", "stock", "ours")]
@@ -77,6 +82,10 @@ def run_on_cpu(folder: Path) -> None:
         "|---|---|--:|--:|--:|--:|--:|--:|",
         *map(table_row, timed),
         f"\nAfter 10,000 distinct shapes, another 100,000 raise peak memory by {memory['MiB']:.0f} MiB.",
+        "\n## The report's estimate\n",
+        "| Suite | Case | Measured saving | Estimated |",
+        "|---|---|--:|--:|",
+        *(estimate_row(row) for row in timed if "estimated_saving" in row),
     ]
     write(folder / "results", lines, {"machine": machine(), "timings": timed, "memory_growth_mib": memory["MiB"]})
     draw(timed, folder / "chart.svg")

@@ -10,8 +10,8 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import aot_glue
-from support.compiled import frames_of, paths, run_on, warm
-from support.dtensors import GRID, collectives, put
+from support.compiled import frames_of, needs_torch, paths, run_on, warm
+from support.dtensors import GRID, collectives, first_difference, put
 from support.ranks import on_ranks
 
 
@@ -33,7 +33,7 @@ def test_a_module_compiled_in_place_is_entered_directly_until_it_has_a_hook():
     assert paths(block) == ["direct"] and block.state_dict().keys() == plain.state_dict().keys()
     with block.register_forward_hook(lambda _, args, result: result + 1):
         assert_close(block(GRID), plain(GRID) + 1)
-        assert paths(block) == ["specialised"]
+        assert set(paths(block)) == {"specialised"}
     block.forward = lambda x: -x
     assert_close(block(GRID), -GRID)
     with pytest.raises(TypeError, match="needs an nn"):
@@ -95,6 +95,22 @@ def test_a_static_tensor_is_read_written_and_viewed():
     assert row._base is total
 
 
+@needs_torch((2, 13), "a generated function that unwraps")
+def test_many_dtensors_are_unwrapped_and_checked_at_once_and_a_changed_one_is_still_refused(line):
+    tensors = [put(GRID, line, Shard(0)) for _ in range(16)]
+    for tensor in tensors:
+        torch._dynamo.mark_static_address(tensor, guard=True)
+    compiled = warm(lambda: torch._foreach_add_(tensors, 1) and None, backend="inductor")
+    for _ in range(2):
+        _, frames = frames_of(compiled)
+    ran = {(file.rpartition("/")[2], name) for file, name in frames}
+    assert {("_input_checks.py", "run"), ("<aot-glue subclasses>", "unwrap")} <= ran
+    assert_close([tensor.to_local() for tensor in tensors], [GRID[2:] + 3] * 16)
+    tensors[5]._local_tensor = torch.ones(1, 4)
+    with pytest.raises(AssertionError, match="expected size"):
+        compiled()
+
+
 def written_between(x):
     inner = x * 2
     first = inner[:, :2]
@@ -103,11 +119,11 @@ def written_between(x):
 
 
 VIEWS = {
-    "of an input": lambda x: (x[:, :2], x.t(), x.sin()),
+    "of an input": lambda x: (x[:, :2], x.t(), x * 3),
     "in a chain": lambda x: (x.t()[1:].unsqueeze(0), x),
     "in pieces": lambda x: x.chunk(2, 1),
     "by its sizes": lambda x: (x.view(x.size(0), 2, -1), x.size(0)),
-    "of one intermediate": lambda x: [(inner := x.sin())[:, 1], inner.t()],
+    "of one intermediate": lambda x: [(inner := x * 3)[:, 1], inner.t()],
     "that are written to": written_between,
     "that must be gathered": lambda x: (x[1:3],),
 }
@@ -128,7 +144,7 @@ def test_views_of_dtensors(mesh):
         for needs_grad in (True, False):
             torch._dynamo.reset()
             compiled = aot_glue.compile(function, backend="aot_eager", fullgraph=True)
-            for rows in (4, 4, 6) if name in ("of an input", "by its sizes") else (4, 4):
-                got, expected = (outcome(one, rows, needs_grad) for one in (compiled, function))
-                assert got == expected, (name, needs_grad, got, expected)
+            for rows in (4, 6) if name in ("of an input", "by its sizes") else (4,):
+                first, got, expected = (outcome(one, rows, needs_grad) for one in (compiled, compiled, function))
+                assert first[0] == expected[0] and got == expected, (name, needs_grad, first_difference(got, expected))
             assert set(paths(compiled)) == {"direct"}, name

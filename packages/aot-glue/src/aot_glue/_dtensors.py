@@ -6,11 +6,13 @@ copy of it cheaper things to call.
 """
 
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from . import _torch
+from ._input_checks import with_one_check
 from ._torch import LOCAL_TENSOR, MESH_IS_A_VALUE, local_tensor_of, placements_and_order, spec_of
 
 
@@ -23,14 +25,20 @@ def rebound(function: Any, **replacements: Any) -> Any:
     return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
 
 
-def lean_forward(forward: Any) -> Any:
-    """`forward` takes a list: it is a graph, or a generated function that handles subclasses around one."""
+def lean_forward(forward: Any, is_dtensor: Sequence[bool] = ()) -> Any:
+    """`forward` takes a list: it is a graph, or a generated function that handles subclasses around one.
+
+    `is_dtensor` is for each input, if they are known to be the list.
+    """
     forward = _torch.generated_forward(forward)
     if isinstance(forward, types.FunctionType) and forward.__code__.co_name == "inner_fn" and not forward.__closure__:
         graph = forward.__globals__.get("compiled_fn")
         if graph is not None:
-            return rebound(forward, compiled_fn=_torch.bare_graph(graph))
-    return _torch.bare_graph(forward)
+            graph = with_one_check(_torch.bare_graph(graph))
+            if any(is_dtensor) and _torch.only_unwraps(forward):
+                return _torch.unwrapping(graph, is_dtensor)
+            return rebound(forward, compiled_fn=graph)
+    return with_one_check(_torch.bare_graph(forward))
 
 
 def graph_inside(forward: Any) -> Any:

@@ -33,6 +33,7 @@ def specialise(
         raise Unsupported("torch has wrapped the autograd function")
 
     outputs = _views.Outputs(metadata, training, examples)
+    is_dtensor = [type(example) is _torch.DTensor for example in examples]
 
     def through_torch(*args: Any) -> Any:
         if names["call"] is None:
@@ -41,7 +42,9 @@ def specialise(
         result = stock(*args)
         if names["call"] is None:
             call = (
-                _training.lean_apply(wrapper.inner.__self__, notes) if training else _lean_graph(wrapper.inner, unread)
+                _training.lean_apply(wrapper.inner.__self__, notes)
+                if training
+                else _lean_graph(wrapper.inner, unread, is_dtensor)
             )
             names["sees_grad_mode"] = not ignores_grad_mode(_dtensors.graph_inside(call))
             names["call"] = call
@@ -86,10 +89,10 @@ _HELPERS = (
 )
 
 
-def _lean_graph(inner: Any, unread: set[int]) -> Any:
+def _lean_graph(inner: Any, unread: set[int], is_dtensor: list[bool]) -> Any:
     if not _torch.takes_a_list(inner):
         return lambda args: inner(*args)
-    return without_views(_dtensors.lean_forward(inner), unread)
+    return without_views(_dtensors.lean_forward(inner, is_dtensor), unread)
 
 
 def _count_writes(settings: dict[str, Any]) -> Iterator[str]:

@@ -68,13 +68,14 @@ from .modules import (
     module_call,
 )
 from .steps import PROCESS_TANGENT, WRAP_RESULTS
-from .subclasses import SUBCLASS_TYPE_PREFIX
+from .subclasses import SUBCLASS_TYPE_PREFIX, only_unwraps, unwrapping
 from .tensors import (
     LOCAL_TENSOR,
     MESH_IS_A_VALUE,
     SPEC_HASH,
     DTensor,
     HigherOrderOperator,
+    TensorGuards,
     has_thread_object,
     increment_version,
     is_view,

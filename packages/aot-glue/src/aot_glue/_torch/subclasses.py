@@ -1,7 +1,7 @@
 """Functions that take tensor subclasses apart for a graph, and put its results together again.
 
-torch generates these from 2.12. On 2.11 it walks the metadata on every call, so we generate them, in the same form.
-Removable with support for 2.11.
+torch generates these from 2.12. On 2.11 it walks the metadata on every call, so `around` and `wrapping` generate them,
+in the same form. Those two are removable with support for 2.11.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,6 +31,22 @@ def wrapping(outputs: Sequence[Any]) -> Any:
     """A function from a graph's results to a tuple of these outputs."""
     names: dict[str, Any] = {}
     return _define(f"def wrap(results): return ({_results(outputs, names)})", names, "wrap")
+
+
+def only_unwraps(generated: Any) -> bool:
+    """Whether torch's function does no more than take the local tensor and the mesh out of each DTensor."""
+    names = {name for name in generated.__code__.co_names if not name.startswith("_expected_type")}
+    needed = {"_local_tensor", "device_mesh", "compiled_fn"}
+    return needed <= names <= needed | {"type", "AssertionError", "append", "extend", "clear"}
+
+
+def unwrapping(graph: Any, is_dtensor: Sequence[bool]) -> Any:
+    """The same, in one expression."""
+    inputs = [f"input{index}" for index in range(len(is_dtensor))]
+    pairs = zip(inputs, is_dtensor, strict=True)
+    values = [f"{name}._local_tensor, {name}._spec.mesh" if wraps else name for name, wraps in pairs]
+    source = f"def unwrap(args):\n    [{', '.join(inputs)}] = args\n    return graph([{', '.join(values)}])"
+    return _define(source, {"graph": graph}, "unwrap")
 
 
 def _define(source: str, names: dict[str, Any], name: str) -> Any:

@@ -17,6 +17,7 @@ keeps_graph = C._autograd._get_current_graph_task_keep_graph
 has_thread_object, thread_object = C._is_key_in_tls, C._get_obj_in_tls
 replay_views = C._functionalization.apply_view_meta_sequence
 is_view: Any = torch.Tensor._is_view
+TensorGuards = C._dynamo.guards.TensorGuards
 HigherOrderOperator = torch._ops.HigherOrderOperator
 
 

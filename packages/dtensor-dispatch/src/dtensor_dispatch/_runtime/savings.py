@@ -1,6 +1,6 @@
 """An estimate of the host's time that the loop has saved: for each sort of call, a count times a typical saving.
 
-The savings were fitted to whole training steps (`benchmarks/estimates.py`). What we leave out is nearly all Python, so
+The savings were fitted to whole training steps in the benchmarks. What we leave out is nearly all Python, so
 they are scaled by how fast this interpreter is.
 """
 
