@@ -18,7 +18,7 @@ def take_out(graph_module: GraphModule) -> Callable[..., Any] | None:
     """Have the graph return the views' bases. The result, if any, makes the outputs of its results and its inputs."""
     graph = graph_module.graph
     end = graph.output_node()
-    outputs = list(end.args[0])  # type: ignore[arg-type]
+    outputs: list[Any] = list(end.args[0])  # type: ignore[arg-type]
     bases = {output: _base(output) for output in outputs if isinstance(output, Node) and _is_dtensor(output)}
     sharers = collections.Counter(bases.values())
     moved = {

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .base import VERSION, is_from
+from .base import is_from
 
 IN_PLACE = "_compiled_call_impl"  # the attribute that a module compiled in place calls
 _FSDP_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state"
@@ -70,4 +70,4 @@ def _fsdp_hooks(module: Any) -> tuple[Any, Any] | None:
     [pre], [post] = before.values(), after.values()
     state: Any = getattr(pre, "__self__", None)
     is_fsdp = type(state).__module__ == _FSDP_STATE and (pre, post) == (state._pre_forward, state._post_forward)
-    return (pre, post) if is_fsdp and (VERSION >= (2, 12) or torch._dynamo.config.skip_fsdp_hooks) else None
+    return (pre, post) if is_fsdp and (getattr(torch._dynamo.config, "skip_fsdp_hooks", True)) else None

@@ -3,6 +3,7 @@
 torch imports DTensor in the middle of other modules that we need whole, so we wait for the outermost import to end.
 """
 
+import functools
 import importlib.machinery
 import sys
 import threading
@@ -28,7 +29,7 @@ class _Watcher:
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            spec.loader.exec_module = lambda module: self._execute(spec.loader, module)  # a loader of its own
+            vars(spec.loader)["exec_module"] = functools.partial(self._execute, spec.loader)  # each file has its own
         return spec
 
     def _execute(self, loader: Any, module: ModuleType) -> None:

@@ -70,5 +70,5 @@ def _slowness() -> float:
 
 def _sample_of_python() -> None:
     for number in range(100):
-        chain = collections.ChainMap({"number": number}, {"shape": (number, 2)})
+        chain = collections.ChainMap({"stride": (2, 1)}, {"shape": (number, 2)})
         tuple(isinstance(size, int) for size in chain["shape"])
