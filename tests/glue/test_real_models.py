@@ -8,9 +8,10 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import aot_glue
-from support.compiled import frames_of, needs_torch, paths, run_on, warm
+from support.compiled import frames_of, needs_torch, paths, run_on, same_as_stock, warm
 from support.dtensors import GRID, collectives, first_difference, put
 from support.ranks import on_ranks
 
@@ -148,3 +149,103 @@ def test_views_of_dtensors(mesh):
                 first, got, expected = (outcome(one, rows, needs_grad) for one in (compiled, compiled, function))
                 assert first[0] == expected[0] and got == expected, (name, needs_grad, first_difference(got, expected))
             assert set(paths(compiled)) == {"direct"}, name
+
+
+def with_a_view(result):
+    return result, result.unsqueeze(-1)
+
+
+def gathered_and_written(x):
+    inner = x * 2
+    rows = inner[1:3]
+    rows.add_(1)
+    return rows, inner
+
+
+def gathered_before_a_write(x):
+    inner = x * 2
+    rows = inner[1:3]
+    inner.add_(1)
+    return rows, inner
+
+
+@torch.compiler.allow_in_graph
+def write_and_view(x):
+    return x.add_(1).t()
+
+
+def ends_without_grad(x):
+    view = x.t()
+    torch.set_grad_enabled(False)
+    return (view,)
+
+
+def taken_without_grad(x):
+    with torch.no_grad():
+        view = x.t()
+    return view, x * 2
+
+
+def hooked(x):
+    view = x.t()
+    view.register_hook(lambda grad: grad * 7)
+    return (view,)
+
+
+def view_outcome(function, mesh, needs_grad):
+    x = put(GRID, mesh, Shard(0)).requires_grad_(needs_grad)
+    with torch.enable_grad():
+        results = function(x)
+    tracked = [one.to_local().square().sum() for one in results if one.grad_fn]
+    grads = torch.autograd.grad(sum(tracked), x) if tracked else ()
+    return [(one.placements, one.requires_grad, one.to_local().tolist()) for one in (*results, *grads)]
+
+
+# Each function, whether its input needs grad, and whether its shapes are dynamic.
+HARDER_VIEWS = {
+    "of one of an op's results": (lambda x: with_a_view(x.max(1)[0]), True, False),
+    "that changes nothing": (lambda x: [(top := x.max(1)[0]), top.contiguous()], True, False),
+    "of a checkpoint's result": (lambda x: with_a_view(checkpoint(torch.sin, x, use_reentrant=False)), True, False),
+    "by a whole shape": (lambda x: (x.view((x * 2).size()),), True, True),
+    "by a function that also writes": (lambda x: [view := write_and_view(y := x * 2), y, view * 2], False, False),
+    "before grad is turned off": (ends_without_grad, True, False),
+    "without grad": (taken_without_grad, True, False),
+    "detached": (lambda x: (x.detach(), x.detach().t()), True, False),
+}
+
+
+@pytest.mark.parametrize("name", HARDER_VIEWS)
+def test_a_view_of_a_dtensor_is_as_in_eager(line, name):
+    function, needs_grad, dynamic = HARDER_VIEWS[name]
+    compiled = aot_glue.compile(function, backend="aot_eager", dynamic=dynamic)
+    for _ in range(2):
+        assert view_outcome(compiled, line, needs_grad) == view_outcome(function, line, needs_grad)
+
+
+@on_ranks(2)
+def test_a_view_that_would_differ_after_the_graph_is_left_to_torch(mesh):
+    for function, needs_grad in ((gathered_and_written, False), (gathered_before_a_write, False), (hooked, True)):
+        try:
+            got = view_outcome(aot_glue.compile(function, backend="aot_eager"), mesh, needs_grad)
+        except RuntimeError as error:
+            assert needs_grad and "as_strided" in str(error)
+        else:
+            assert got == view_outcome(function, mesh, needs_grad), function.__name__
+
+
+def test_a_backend_without_aot_autograd_keeps_its_views(line):
+    compiled = aot_glue.compile(lambda x: (view := x.t(), view * 2), backend="eager")
+    view, doubled = compiled(put(GRID, line, Shard(0)).requires_grad_())
+    [grad] = torch.autograd.grad(doubled.to_local().sum(), view)
+    assert_close(grad.to_local(), torch.full((4, 2), 2.0))
+
+
+def test_a_view_of_a_static_tensor_that_was_frozen_later_is_as_on_stock():
+    @same_as_stock
+    def _(compile, run_direct):
+        weight = GRID.clone().requires_grad_()
+        torch._dynamo.mark_static_address(weight, guard=True)
+        compiled = compile(lambda x: (x * weight, weight[0]), backend="aot_eager")
+        compiled(GRID)
+        weight.requires_grad_(False)
+        return [one.requires_grad for one in compiled(GRID)]

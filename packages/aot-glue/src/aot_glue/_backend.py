@@ -61,7 +61,8 @@ def _compile(
     compiler: object, compile_graph: Callable[..., Any], graph_module: Any, example_inputs: list[Any]
 ) -> Callable[..., Any]:
     trace = _torch.current_trace()
-    with_views = None if trace is None else _dtensor_views.take_out(graph_module)
+    remakes_views = trace is not None and _torch.is_known_to_use_aot(compiler)
+    with_views = _dtensor_views.take_out(graph_module) if remakes_views else None
     with _runtime_wrappers() as seen:
         stock = compile_graph(graph_module, example_inputs)
     if trace is None:

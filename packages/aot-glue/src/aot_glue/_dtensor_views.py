@@ -9,9 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from . import _torch
+
+# Any other function may do more than take a view, which must happen once, and in its place.
+_VIEW_LIBRARIES = ("torch", "einops", "_operator", "builtins")
 
 
 def take_out(graph_module: GraphModule) -> Callable[..., Any] | None:
@@ -35,6 +38,12 @@ def take_out(graph_module: GraphModule) -> Callable[..., Any] | None:
     made: dict[Node, Node] = {}
 
     def from_graph(value: Any) -> Node:
+        if isinstance(value, Node) and isinstance(sizes := _example(value), torch.Size):  # a graph returns no tuples
+            with graph.inserting_before(end):
+                parts = [graph.call_function(operator.getitem, (value, place)) for place in range(len(sizes))]
+            for part, size in zip(parts, sizes, strict=True):
+                part.meta["example_value"] = size
+            return after.call_function(tuple, ([from_graph(part) for part in parts],))
         kept.append(value)
         return after.call_function(operator.getitem, (results, len(kept) - 1))
 
@@ -45,8 +54,10 @@ def take_out(graph_module: GraphModule) -> Callable[..., Any] | None:
                 made[node] = after.call_function(operator.getitem, (given, inputs.index(node)))
             elif source is None:
                 made[node] = from_graph(node)
+            elif _is_write(node):
+                made[node] = remake(source)
             else:
-                made[node] = remake(source) if _is_write(node) else after.node_copy(node, remake)
+                made[node] = after.call_function(_in_its_grad_mode(node), *map_arg((node.args, node.kwargs), remake))
         return made[node]
 
     shared = {bases[output] for output in moved}
@@ -83,13 +94,47 @@ def _source(node: Node) -> Node | None:
     view, viewed = _first(_example(node)), _first(_example(source))
     if _torch.DTensor is None or not (isinstance(view, _torch.DTensor) and isinstance(viewed, _torch.DTensor)):
         return None
+    if not _is_dtensor(source):  # one of several results is a view only if the call that gave them takes views
+        is_piece = node.target is operator.getitem and _source(source) is not None
+        return source if is_piece and _can_wait(node, source) else None
     if _is_write(node):
         return source
-    is_view = view is viewed or (_torch.is_view(view) and _torch.root_of(view) is _torch.root_of(viewed))
-    # Otherwise it was taken in another grad mode, or by an autograd function, and would differ if taken later.
-    is_plain = view.requires_grad == viewed.requires_grad and (view is viewed or view.grad_fn or not view.requires_grad)
-    is_call = not isinstance(node.target, _torch.HigherOrderOperator) and not any(map(_is_dtensor, others))
-    return source if is_view and is_plain and is_call else None
+    is_view = _torch.is_view(view) and _torch.root_of(view) is _torch.root_of(viewed)
+    is_plain = is_view and view.requires_grad == viewed.requires_grad
+    is_detached = _name(node) == "detach" and not view.requires_grad and _is_input(_base(source))
+    library = "torch" if node.op == "call_method" else str(getattr(node.target, "__module__", "")).partition(".")[0]
+    is_call = library in _VIEW_LIBRARIES and not isinstance(node.target, _torch.HigherOrderOperator)
+    takes_sizes = all(isinstance(_example(other), int | torch.SymInt | torch.Size) for other in others)
+    return source if (is_plain or is_detached) and is_call and takes_sizes and _can_wait(node, source) else None
+
+
+def _can_wait(node: Node, source: Node) -> bool:
+    """Whether the view is the same if it is taken after the graph."""
+    if any(_name(user) in ("register_hook", "retain_grad") for user in node.users):
+        return False
+    view, viewed = _first(_example(node)), _first(_example(source))
+    try:
+        view.grad_fn  # noqa: B018
+    except RuntimeError:  # autograd does not allow a write that the graph makes
+        return False
+    # A view that had to redistribute is a copy, which a write to either side does not reach.
+    is_copy = _is_dtensor(source) and not _torch.shares_memory(view, viewed)
+    return not (is_copy and (_torch.was_written(view) or _torch.was_written(viewed)))
+
+
+def _in_its_grad_mode(node: Node) -> Callable[..., Any]:
+    """The node's function. The graph may end in another grad mode than the view was taken in."""
+    function: Any = getattr(_torch.DTensor, node.target) if isinstance(node.target, str) else node.target
+    view = _first(_example(node))
+    is_tracked, had_grad = view.requires_grad, view.grad_fn is not None
+
+    def take_view(*args: Any, **kwargs: Any) -> Any:
+        if not is_tracked or torch.is_grad_enabled() == had_grad:
+            return function(*args, **kwargs)
+        with torch.set_grad_enabled(had_grad):
+            return function(*args, **kwargs)
+
+    return take_view
 
 
 def _first(value: Any) -> Any:

@@ -26,8 +26,9 @@ _METHODS = {
 class Outputs:
     """Writes the lines that make a graph's outputs from `results` and the inputs."""
 
-    def __init__(self, metadata: Any, training: bool, example_inputs: list[Any]) -> None:
+    def __init__(self, metadata: Any, training: bool, example_inputs: list[Any], static_count: int) -> None:
         self._metadata, self._training, self._inputs = metadata, training, example_inputs
+        self._unguarded = {*range(static_count), *metadata.mutated_inp_runtime_indices}
         self.names: dict[str, Any] = {}  # that the lines refer to
         self.unread: set[int] = set()  # places in `results` that no line needs
         self.uses_torch = False
@@ -63,8 +64,8 @@ class Outputs:
             other.base_idx == index and other.output_type is _OF_OUTPUT for other in self._metadata.output_info
         ):
             self.unread.add(self._metadata.num_mutated_inp_runtime_indices + index)
-        # Dynamo guards whether an input requires grad, but a mutation may change it.
-        if not of_input or info.base_idx in self._metadata.mutated_inp_runtime_indices:
+        # Dynamo guards whether an input requires grad, unless it is static. A mutation may change it too.
+        if not of_input or info.base_idx in self._unguarded:
             return [f"{name} = {view}", f"if {base}.requires_grad is not {info.requires_grad}: {fix}"]
         return [f"{name} = {view}"] + [fix] * (self._inputs[info.base_idx].requires_grad != info.requires_grad)
 

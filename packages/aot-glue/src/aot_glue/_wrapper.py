@@ -32,7 +32,7 @@ def specialise(
     if training and not hasattr(wrapper.inner, "__self__"):
         raise Unsupported("torch has wrapped the autograd function")
 
-    outputs = _views.Outputs(metadata, training, examples)
+    outputs = _views.Outputs(metadata, training, examples, len(wrapper.static))
     is_dtensor = [type(example) is _torch.DTensor for example in examples]
 
     def through_torch(*args: Any) -> Any:

@@ -30,6 +30,7 @@ from .compilers import (
     forward_replacer,
     inductor_compiler,
     innermost_fn,
+    is_known_to_use_aot,
     region_of,
     stand_in_for,
     surrounds_calls,
@@ -87,10 +88,12 @@ from .tensors import (
     root_of,
     set_grad_enabled,
     set_view_replay,
+    shares_memory,
     spec_of,
     thread_object,
     transforms_active,
     view_replay_enabled,
+    was_written,
     without_autocast,
 )
 from .wrappers import (

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._dynamo import eval_frame
 from torch._dynamo.backends import registry
+from torch._dynamo.backends.common import AotAutograd
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext
@@ -24,6 +25,13 @@ def inductor_compiler(settings: dict[str, Any]) -> Any:
     """The compiler that `torch.compile` would make of these options."""
     name = [settings.get("name")] if VERSION >= (2, 12) else []
     return InductorCompiler(settings.get("mode"), settings.get("options"), None, *name)
+
+
+def is_known_to_use_aot(compiler: Any) -> bool:
+    """Of any other backend, that shows only once it has compiled a graph."""
+    if isinstance(compiler, InductorCompiler) or isinstance(compiler.compiler_fn, AotAutograd):
+        return True
+    return str(compiler.compiler_name).startswith(("aot_eager", "aot_ts", "inductor", "cudagraphs"))
 
 
 def context_of(compiled: Any) -> Any:

@@ -37,7 +37,7 @@ def only_unwraps(generated: Any) -> bool:
     """Whether torch's function does no more than take the local tensor and the mesh out of each DTensor."""
     names = {name for name in generated.__code__.co_names if not name.startswith("_expected_type")}
     needed = {"_local_tensor", "device_mesh", "compiled_fn"}
-    return needed <= names <= needed | {"type", "AssertionError", "append", "extend", "clear"}
+    return needed <= names <= needed | {"type", "len", "AssertionError", "append", "extend", "clear"}
 
 
 def unwrapping(graph: Any, is_dtensor: Sequence[bool]) -> Any:

@@ -25,6 +25,15 @@ def root_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def shares_memory(dtensor: Any, other: Any) -> bool:
+    return bool(C._is_alias_of(dtensor._local_tensor, other._local_tensor))
+
+
+def was_written(dtensor: Any) -> bool:
+    """Of one of Dynamo's examples, whose versions start at zero."""
+    return any(one.is_inference() or one._version for one in (dtensor, dtensor._local_tensor))
+
+
 DTensor: Any = importlib.import_module("torch.distributed.tensor").DTensor if torch.distributed.is_available() else None
 new_dtensor: Any = getattr(torch.Tensor, "_dtensor__new__", None)
 LOCAL_TENSOR, SPEC_HASH = "_local_tensor", "_hash"
