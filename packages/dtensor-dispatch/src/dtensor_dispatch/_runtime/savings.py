@@ -17,17 +17,17 @@ if TYPE_CHECKING:
 
 # Microseconds, on a machine that runs `_sample_of_python` in `_SAMPLE_SECONDS`.
 _SAVED = {
-    "op": 20.0,
-    "op that writes or views": 40.0,
-    "composite op": 100.0,
-    "layer": 300.0,
-    "boundary": 50.0,
-    "redistribution": 150.0,
-    "list element": 3.0,
-    "new size": 1500.0,
-    "leaf": 10.0,
+    "op": 13.0,
+    "op that writes or views": 42.0,
+    "composite op": 340.0,
+    "layer": 350.0,
+    "boundary": 85.0,
+    "redistribution": 80.0,
+    "list element": 2.0,
+    "new size": 1150.0,
+    "leaf": 27.0,
 }
-_SAMPLE_SECONDS = 200e-6
+_SAMPLE_SECONDS = 152e-6
 _COMPOSITES = ("aten.linear.", "aten.matmul.", "aten.layer_norm.", "aten.rms_norm.", "composite backward")
 
 
