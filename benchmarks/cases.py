@@ -82,6 +82,11 @@ def _training(model: torch.nn.Module, lengths: Iterator[int], batch: int = 1) ->
     return step
 
 
+def _with_adamw(model: torch.nn.Module) -> Work:
+    optimizer, backward = torch.optim.AdamW(model.parameters()), _training(model, itertools.repeat(64))
+    return lambda: (backward(), optimizer.step())
+
+
 def _decoding(model: torch.nn.Module) -> Work:
     return functools.partial(torch.no_grad()(model), torch.zeros(1, 1, dtype=torch.long))
 
@@ -95,6 +100,8 @@ def steps(mesh: DeviceMesh) -> Iterator[Case]:
 
     yield case("tensor parallel, width 64", tensor_parallel, 64, 16)
     yield case("sequence parallel, width 64", sequence_parallel, 64, 16)
+    demos = _with_adamw(Llama(share=mesh.size())), _with_adamw(sequence_parallel(Llama(), mesh))
+    yield Case("the demo: sequence parallel, AdamW", *demos)
     yield case("one token, width 64", tensor_parallel, 64, None)
     yield case("tensor parallel, width 256", tensor_parallel, 256, 64)
     yield case("tensor parallel, width 1024", tensor_parallel, 1024, 128)

@@ -1,7 +1,7 @@
 """An estimate of the host's time that the loop has saved: for each sort of call, a count times a typical saving.
 
-The savings were fitted to whole training steps in the benchmarks. What we leave out is nearly all Python, so
-they are scaled by how fast this interpreter is.
+The savings were fitted together, to whole training steps in the benchmarks, so none is the price of a call alone.
+What we leave out is nearly all Python, so they are scaled by how fast this interpreter is.
 """
 
 import collections
@@ -17,15 +17,15 @@ if TYPE_CHECKING:
 
 # Microseconds, on a machine that runs `_sample_of_python` in `_SAMPLE_SECONDS`.
 _SAVED = {
-    "op": 13.0,
-    "op that writes or views": 42.0,
-    "composite op": 340.0,
-    "layer": 350.0,
-    "boundary": 85.0,
-    "redistribution": 80.0,
+    "op": 7.0,
+    "op that writes or views": 44.0,
+    "composite op": 160.0,
+    "layer": 290.0,
+    "boundary": 180.0,
+    "redistribution": 40.0,
     "list element": 2.0,
     "new size": 1150.0,
-    "leaf": 27.0,
+    "leaf": 18.0,
 }
 _SAMPLE_SECONDS = 152e-6
 _COMPOSITES = ("aten.linear.", "aten.matmul.", "aten.layer_norm.", "aten.rms_norm.", "composite backward")
