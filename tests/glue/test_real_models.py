@@ -1,6 +1,7 @@
 """The ways that real models are compiled: in place, under FSDP2, with an optimizer, and returning views."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -110,6 +111,26 @@ def test_many_dtensors_are_unwrapped_and_checked_at_once_and_a_changed_one_is_st
     tensors[5]._local_tensor = torch.ones(1, 4)
     with pytest.raises(AssertionError, match="expected size"):
         compiled()
+
+
+@needs_torch((2, 13), "a generated function that unwraps")
+def test_a_graph_is_not_given_the_inputs_that_it_never_reads(line):
+    tensors = [put(GRID, line, Shard(0)) for _ in range(2)]
+    compiled = warm(lambda x, y: x.add_(y) is None, *tensors, backend="inductor")
+    given = []
+
+    def note_arguments(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "call" and "args" in frame.f_locals:
+            given.append([type(one) for one in frame.f_locals["args"]])
+
+    before = tensors[0].to_local().clone()
+    sys.setprofile(note_arguments)
+    try:
+        compiled(*tensors)
+    finally:
+        sys.setprofile(None)
+    assert given == [[torch.Tensor] * 2]
+    assert_close(tensors[0].to_local(), before + GRID[2:])
 
 
 def written_between(x):

@@ -14,6 +14,7 @@ import torch
 from . import _torch
 from ._input_checks import with_one_check
 from ._torch import LOCAL_TENSOR, MESH_IS_A_VALUE, local_tensor_of, placements_and_order, spec_of
+from ._unused_inputs import without_unread_inputs
 
 
 def rebound(function: Any, **replacements: Any) -> Any:
@@ -34,10 +35,10 @@ def lean_forward(forward: Any, is_dtensor: Sequence[bool] = ()) -> Any:
     if isinstance(forward, types.FunctionType) and forward.__code__.co_name == "inner_fn" and not forward.__closure__:
         graph = forward.__globals__.get("compiled_fn")
         if graph is not None:
-            graph = with_one_check(_torch.bare_graph(graph))
+            graph = _torch.bare_graph(graph)
             if any(is_dtensor) and _torch.only_unwraps(forward):
-                return _torch.unwrapping(graph, is_dtensor)
-            return rebound(forward, compiled_fn=graph)
+                return _torch.unwrapping(*without_unread_inputs(graph), is_dtensor)
+            return rebound(forward, compiled_fn=with_one_check(graph))
     return with_one_check(_torch.bare_graph(forward))
 
 

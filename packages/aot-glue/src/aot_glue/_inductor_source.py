@@ -23,6 +23,14 @@ def parse(call: Any) -> ast.FunctionDef | None:
     return None
 
 
+def inputs_of(definition: ast.FunctionDef | None) -> list[ast.expr]:
+    """The very list of names into which the function unpacks its argument."""
+    match definition:
+        case ast.FunctionDef(body=[ast.Assign(targets=[ast.Tuple(elts=inputs)], value=ast.Name("args")), *_]):
+            return inputs
+    return []
+
+
 def rebuilt(call: Any, definition: ast.FunctionDef) -> Any:
     function = getattr(call, "__func__", call)
     made: dict[str, Any] = {}

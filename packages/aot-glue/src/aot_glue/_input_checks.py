@@ -9,13 +9,15 @@ from . import _inductor_source, _torch
 _FEWEST_INPUTS = 16
 
 
-def with_one_check(call: Any) -> Any:
-    """Inputs that are in every way like some which passed the assertions skip them. Any others meet them."""
-    match _inductor_source.parse(call):
-        case ast.FunctionDef(body=[ast.Assign(targets=[ast.Tuple(elts=inputs)], value=ast.Name("args")), *_]) as code:
-            places = {ast.unparse(name): place for place, name in enumerate(inputs)}
-        case _:
-            return call
+def with_one_check(call: Any, code: ast.FunctionDef | None = None) -> Any:
+    """Inputs that are in every way like some which passed the assertions skip them. Any others meet them.
+
+    `code` is for a `call` that has been rebuilt, and so differs from its file.
+    """
+    code = code or _inductor_source.parse(call)
+    if code is None:
+        return call
+    places = {ast.unparse(name): place for place, name in enumerate(_inductor_source.inputs_of(code))}
     asserted = {statement: _inputs_asserted(statement, places) for statement in code.body}
     checked = sorted({place for found in asserted.values() for place in found})
     if len(checked) < _FEWEST_INPUTS:

@@ -4,7 +4,7 @@ torch generates these from 2.12. On 2.11 it walks the metadata on every call, so
 in the same form. Those two are removable with support for 2.11.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from torch._functorch._aot_autograd.schemas import PlainTensorMeta
@@ -40,12 +40,14 @@ def only_unwraps(generated: Any) -> bool:
     return needed <= names <= needed | {"type", "len", "AssertionError", "append", "extend", "clear"}
 
 
-def unwrapping(graph: Any, is_dtensor: Sequence[bool]) -> Any:
-    """The same, in one expression."""
+def unwrapping(graph: Any, left_out: Collection[int], is_dtensor: Sequence[bool]) -> Any:
+    """The same, in one expression, for a graph that does not take the values at the places `left_out`."""
     inputs = [f"input{index}" for index in range(len(is_dtensor))]
-    pairs = zip(inputs, is_dtensor, strict=True)
-    values = [f"{name}._local_tensor, {name}._spec.mesh" if wraps else name for name, wraps in pairs]
-    source = f"def unwrap(args):\n    [{', '.join(inputs)}] = args\n    return graph([{', '.join(values)}])"
+    values: list[str] = []
+    for name, wraps in zip(inputs, is_dtensor, strict=True):
+        values += [f"{name}._local_tensor", f"{name}._spec.mesh"] if wraps else [name]
+    taken = ", ".join(value for place, value in enumerate(values) if place not in left_out)
+    source = f"def unwrap(args):\n    [{', '.join(inputs)}] = args\n    return graph([{taken}])"
     return _define(source, {"graph": graph}, "unwrap")
 
 
