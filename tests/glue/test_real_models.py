@@ -176,6 +176,10 @@ def with_a_view(result):
     return result, result.unsqueeze(-1)
 
 
+def first_of_three(x):
+    return torch.native_layer_norm(x, x.shape[1:], None, None, 1e-5)[0]
+
+
 def gathered_and_written(x):
     inner = x * 2
     rows = inner[1:3]
@@ -224,8 +228,8 @@ def view_outcome(function, mesh, needs_grad):
 
 # Each function, whether its input needs grad, and whether its shapes are dynamic.
 HARDER_VIEWS = {
-    "of one of an op's results": (lambda x: with_a_view(x.max(1)[0]), True, False),
-    "that changes nothing": (lambda x: [(top := x.max(1)[0]), top.contiguous()], True, False),
+    "of one of an op's results": (lambda x: with_a_view(first_of_three(x)), True, False),
+    "that changes nothing": (lambda x: [(first := first_of_three(x)), first.contiguous()], True, False),
     "of a checkpoint's result": (lambda x: with_a_view(checkpoint(torch.sin, x, use_reentrant=False)), True, False),
     "by a whole shape": (lambda x: (x.view((x * 2).size()),), True, True),
     "by a function that also writes": (lambda x: [view := write_and_view(y := x * 2), y, view * 2], False, False),
