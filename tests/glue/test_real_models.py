@@ -1,7 +1,9 @@
 """The ways that real models are compiled: in place, under FSDP2, with an optimizer, and returning views."""
 
 import copy
+import gc
 import sys
+import weakref
 
 import pytest
 import torch
@@ -86,6 +88,25 @@ def test_an_optimizers_step_is_specialised():
     weights, step, ran = train(lambda function: aot_glue.compile(function, backend="aot_eager"))
     assert_close(weights, train(lambda function: function)[0])
     assert set(paths(step)) == {"specialised"} and "run" in ran and "runtime_wrapper" not in ran
+
+
+def test_an_optimizers_state_is_freed_with_it_and_needs_no_garbage_collection():
+    @same_as_stock
+    def is_freed(compile, _):
+        weight = nn.Parameter(GRID.clone())
+        weight.grad, optimizer = GRID.sin(), torch.optim.Adam([weight], foreach=True)
+        step = compile(lambda optimizer: optimizer.step(), backend="aot_eager")
+        step(optimizer), step(optimizer)
+        assert compile is torch.compile or set(paths(step)) == {"specialised"}
+        state = weakref.ref(optimizer.state[weight]["exp_avg"])
+        gc.disable()
+        try:
+            del optimizer
+            return state() is None
+        finally:
+            gc.enable()
+
+    assert is_freed
 
 
 def test_a_static_tensor_is_read_written_and_viewed():

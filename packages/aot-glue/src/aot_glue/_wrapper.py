@@ -56,16 +56,17 @@ def specialise(
         "through_torch": through_torch,
         "usage": graph.usage,
         "clock": clock,
+        "static": wrapper.static,  # not a copy: torch empties this list to free the state of a deleted optimizer
         "grad_enabled": torch.is_grad_enabled,
         **{name: getattr(_torch, name) for name in _HELPERS},
     }
     inputs = [f"input{index}" for index in range(len(examples))]
-    names.update(zip(inputs, wrapper.static, strict=False))
     parameters = ", ".join(inputs[len(wrapper.static) :])
     lines = [
         "usage.last_run = next(clock)",
         f"if call is None or profiler[{_torch.PROFILING!r}]{' or transforms_active()' if training else ''}:",
         f"    return through_torch({parameters})",
+        *([f"[{', '.join(inputs[: len(wrapper.static)])}] = static"] if wrapper.static else []),
         *_count_writes(wrapper.settings),
         *(_call_training if training else _call_inference)(inputs, wrapper.settings),
         *_write_back(metadata),

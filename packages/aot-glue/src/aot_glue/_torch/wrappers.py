@@ -1,6 +1,7 @@
 """The layers that AOTAutograd and Inductor put around a graph."""
 
 import types
+from collections.abc import Sequence
 from typing import Any
 
 from torch._dynamo.eval_frame import innermost_fn
@@ -20,7 +21,7 @@ mark_dynamic: Any = getattr(
 RUNTIME_WRAPPER_FACTORY = (runtime_wrappers, "_create_runtime_wrapper")
 
 
-def runtime_wrapper_of(compiled: Any) -> tuple[Any, list[Any]]:
+def runtime_wrapper_of(compiled: Any) -> tuple[Any, Sequence[Any]]:
     """What AOTAutograd's outermost function calls, or None, and the static tensors that go before its arguments."""
     outermost = innermost_fn(compiled)
     if not isinstance(outermost, types.FunctionType) or outermost.__code__.co_argcount:
@@ -29,7 +30,7 @@ def runtime_wrapper_of(compiled: Any) -> tuple[Any, list[Any]]:
     if "params_buffers_flat" not in held:
         return None, []
     called = held.get("runtime_fn", held.get("compiled_fn"))  # renamed after 2.13
-    return _unboxed(called), list(held["params_buffers_flat"])
+    return _unboxed(called), held["params_buffers_flat"]
 
 
 def _unboxed(compiled: Any) -> Any:
