@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -152,6 +152,29 @@ def test_a_graph_is_not_given_the_inputs_that_it_never_reads(line):
         sys.setprofile(None)
     assert given == [[torch.Tensor] * 2]
     assert_close(tensors[0].to_local(), before + GRID[2:])
+
+
+class Tagged(DTensor):
+    @staticmethod
+    def __tensor_unflatten__(*parts):
+        made = DTensor.__tensor_unflatten__(*parts)
+        return Tagged(made._local_tensor, made._spec, requires_grad=made.requires_grad)
+
+
+@pytest.mark.parametrize("kind", ["a subclass", "nested"])
+def test_an_input_that_only_looks_like_a_plain_dtensor_is_unwrapped_too(line, kind):
+    x = put(GRID, line, Shard(0))
+    y = (
+        DTensor(x, x._spec, requires_grad=False)
+        if kind == "nested"
+        else Tagged(-GRID[2:], x._spec, requires_grad=False)
+    )
+
+    def innermost(tensor):
+        return innermost(tensor.to_local()) if isinstance(tensor, DTensor) else tensor
+
+    compiled = warm(lambda x, y: innermost(x) * innermost(y), x, y)
+    assert_close(run_on("direct", lambda: compiled(x, y)), innermost(x) * innermost(y))
 
 
 def written_between(x):

@@ -26,6 +26,14 @@ def rebound(function: Any, **replacements: Any) -> Any:
     return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
 
 
+def which_are_dtensors(inputs: Sequence[Any]) -> list[bool]:
+    """Empty if another tensor subclass is among them or inside one, for it may have attributes of the same names."""
+    inner = [local_tensor_of(one) if type(one) is _torch.DTensor else one for one in inputs]
+    if any(hasattr(type(one), "__tensor_flatten__") for one in inner):
+        return []
+    return [type(one) is _torch.DTensor for one in inputs]
+
+
 def lean_forward(forward: Any, is_dtensor: Sequence[bool] = ()) -> Any:
     """`forward` takes a list: it is a graph, or a generated function that handles subclasses around one.
 

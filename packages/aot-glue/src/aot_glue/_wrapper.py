@@ -33,7 +33,7 @@ def specialise(
         raise Unsupported("torch has wrapped the autograd function")
 
     outputs = _views.Outputs(metadata, training, examples, len(wrapper.static))
-    is_dtensor = [type(example) is _torch.DTensor for example in examples]
+    is_dtensor = _dtensors.which_are_dtensors(examples)
 
     def through_torch(*args: Any) -> Any:
         if names["call"] is None:
