@@ -74,6 +74,26 @@ def test_blocks_under_fsdp_are_entered_directly_and_train_as_on_stock(mesh):
     assert trained == expected and set(paths(model[0])) == {"specialised"} and set(paths(model[1])) == {"direct"}
 
 
+@on_ranks(1)
+def test_a_hook_that_a_sharded_block_gains_during_its_forward_runs_in_that_call(mesh):
+    class Growing(nn.Module):
+        def forward(self, x, grows=False):
+            if grows:
+                add_hooks(self)
+            return x * 2
+
+    @torch.compiler.disable
+    def add_hooks(block):
+        block.register_forward_hook(lambda _, args, result: result + 1)
+        block.register_forward_hook(lambda _, args, kwargs, result: result * len(kwargs) * 3, with_kwargs=True)
+
+    block = Growing()
+    aot_glue.compile_in_place(block, backend="aot_eager")
+    fully_shard(block, mesh=mesh)(GRID)
+    run_on("direct", lambda: block(GRID))
+    assert_close(block(GRID, grows=True), (GRID * 2 + 1) * 3)
+
+
 def test_an_optimizers_step_is_specialised():
     def train(compiler):
         weights = [nn.Parameter(GRID.clone()) for _ in range(2)]

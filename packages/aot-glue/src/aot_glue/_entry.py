@@ -119,8 +119,8 @@ class Entry:
     def through_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.current() is not self:
             return self._successor(*args, **kwargs)
-        if self.module_call and self.cache.is_open and (hooks := self.module_call.fsdp_hooks()):
-            return self._between_hooks(self.module_call.module, *hooks, args, kwargs)
+        if self.module_call and self.cache.is_open and (before := self.module_call.fsdp_pre_hook()):
+            return self._between_hooks(self.module_call.module, before, args, kwargs)
         start, may_give_up = next(clock), self.cache.is_open and _torch.may_give_up()
         outer, activity.collected = activity.collected, self.graphs
         try:
@@ -129,14 +129,12 @@ class Entry:
             activity.collected = outer
             self.cache.after_dynamo(start, may_give_up)
 
-    def _between_hooks(self, module: Any, before: Any, after: Any, args: Any, kwargs: Any) -> Any:
+    def _between_hooks(self, module: Any, before: Any, args: Any, kwargs: Any) -> Any:
         if self._forward is None:
             alone = replace(self, stock=self.context(module.forward), module_call=None)
             self._forward = alone.stand_in()
         args, kwargs = before(module, args, kwargs) or (args, kwargs)
-        result = self._forward(*args, **kwargs)
-        changed = after(module, args, result)
-        return result if changed is None else changed
+        return _torch.after_forward(module, args, kwargs, self._forward(*args, **kwargs))
 
 
 @functools.lru_cache(maxsize=256)

@@ -39,7 +39,7 @@ def _explanation(graph: Graph, entry: Any, hooked: bool) -> Explanation:
         return Explanation(graph.name, "stock", graph.refusal)
     note = f"; {graph.note}" if graph.note else ""
     call = entry and entry.module_call
-    is_sharded = call and call.fsdp_hooks()
+    is_sharded = call and call.fsdp_pre_hook()
     if entry is None:
         reason = "it is called through torch.compile"
     elif hooked and not is_sharded:

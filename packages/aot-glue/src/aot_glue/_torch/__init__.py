@@ -64,6 +64,7 @@ from .functions import (
 from .modules import (
     IN_PLACE,
     ModuleCall,
+    after_forward,
     has_hooks,
     inner_call_of,
     module_call,

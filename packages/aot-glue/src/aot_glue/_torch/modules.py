@@ -27,12 +27,21 @@ def inner_call_of(module: torch.nn.Module) -> Any:
     return module._call_impl
 
 
+def after_forward(module: torch.nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
+    """`result`, as changed by the forward hooks that the module has now, for `forward` may have added some."""
+    for key, hook in list(module._forward_hooks.items()):
+        given = (args, kwargs) if key in module._forward_hooks_with_kwargs else (args,)
+        if (changed := hook(module, *given, result)) is not None:
+            result = changed
+    return result
+
+
 class ModuleCall(NamedTuple):
     """Each function says how things stand now, for the `forward` that the module had at first."""
 
     module: Any
     is_only_forward: Callable[[], bool]
-    fsdp_hooks: Callable[[], tuple[Any, Any] | None]  # if the call is only `forward` between those two
+    fsdp_pre_hook: Callable[[], Any]  # None, unless the call is only `forward` between FSDP2's two hooks
 
 
 def module_call(target: Any) -> ModuleCall | None:
@@ -54,12 +63,12 @@ def module_call(target: Any) -> ModuleCall | None:
     return ModuleCall(
         module,
         lambda: is_unchanged() and not has_hooks(module),
-        lambda: _fsdp_hooks(module) if is_unchanged() else None,
+        lambda: _fsdp_pre_hook(module) if is_unchanged() else None,
     )
 
 
-def _fsdp_hooks(module: Any) -> tuple[Any, Any] | None:
-    """Dynamo compiles neither of these, so they need no frame evaluation."""
+def _fsdp_pre_hook(module: Any) -> Any:
+    """Dynamo compiles neither of FSDP2's hooks, so they need no frame evaluation."""
     before, after = module._forward_pre_hooks, module._forward_hooks
     if len(before) != 1 or len(after) != 1 or len(module._forward_pre_hooks_with_kwargs) != 1:
         return None
@@ -70,4 +79,4 @@ def _fsdp_hooks(module: Any) -> tuple[Any, Any] | None:
     [pre], [post] = before.values(), after.values()
     state: Any = getattr(pre, "__self__", None)
     is_fsdp = type(state).__module__ == _FSDP_STATE and (pre, post) == (state._pre_forward, state._post_forward)
-    return (pre, post) if is_fsdp and (getattr(torch._dynamo.config, "skip_fsdp_hooks", True)) else None
+    return pre if is_fsdp and (getattr(torch._dynamo.config, "skip_fsdp_hooks", True)) else None
