@@ -1,13 +1,15 @@
 """The ways that real models are compiled: in place, under FSDP2, with an optimizer, and returning views."""
 
 import copy
+import gc
 import sys
+import weakref
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -72,6 +74,26 @@ def test_blocks_under_fsdp_are_entered_directly_and_train_as_on_stock(mesh):
     assert trained == expected and set(paths(model[0])) == {"specialised"} and set(paths(model[1])) == {"direct"}
 
 
+@on_ranks(1)
+def test_a_hook_that_a_sharded_block_gains_during_its_forward_runs_in_that_call(mesh):
+    class Growing(nn.Module):
+        def forward(self, x, grows=False):
+            if grows:
+                add_hooks(self)
+            return x * 2
+
+    @torch.compiler.disable
+    def add_hooks(block):
+        block.register_forward_hook(lambda _, args, result: result + 1)
+        block.register_forward_hook(lambda _, args, kwargs, result: result * len(kwargs) * 3, with_kwargs=True)
+
+    block = Growing()
+    aot_glue.compile_in_place(block, backend="aot_eager")
+    fully_shard(block, mesh=mesh)(GRID)
+    run_on("direct", lambda: block(GRID))
+    assert_close(block(GRID, grows=True), (GRID * 2 + 1) * 3)
+
+
 def test_an_optimizers_step_is_specialised():
     def train(compiler):
         weights = [nn.Parameter(GRID.clone()) for _ in range(2)]
@@ -86,6 +108,25 @@ def test_an_optimizers_step_is_specialised():
     weights, step, ran = train(lambda function: aot_glue.compile(function, backend="aot_eager"))
     assert_close(weights, train(lambda function: function)[0])
     assert set(paths(step)) == {"specialised"} and "run" in ran and "runtime_wrapper" not in ran
+
+
+def test_an_optimizers_state_is_freed_with_it_and_needs_no_garbage_collection():
+    @same_as_stock
+    def is_freed(compile, _):
+        weight = nn.Parameter(GRID.clone())
+        weight.grad, optimizer = GRID.sin(), torch.optim.Adam([weight], foreach=True)
+        step = compile(lambda optimizer: optimizer.step(), backend="aot_eager")
+        step(optimizer), step(optimizer)
+        assert compile is torch.compile or set(paths(step)) == {"specialised"}
+        state = weakref.ref(optimizer.state[weight]["exp_avg"])
+        gc.disable()
+        try:
+            del optimizer
+            return state() is None
+        finally:
+            gc.enable()
+
+    assert is_freed
 
 
 def test_a_static_tensor_is_read_written_and_viewed():
@@ -131,6 +172,29 @@ def test_a_graph_is_not_given_the_inputs_that_it_never_reads(line):
         sys.setprofile(None)
     assert given == [[torch.Tensor] * 2]
     assert_close(tensors[0].to_local(), before + GRID[2:])
+
+
+class Tagged(DTensor):
+    @staticmethod
+    def __tensor_unflatten__(*parts):
+        made = DTensor.__tensor_unflatten__(*parts)
+        return Tagged(made._local_tensor, made._spec, requires_grad=made.requires_grad)
+
+
+@pytest.mark.parametrize("kind", ["a subclass", "nested"])
+def test_an_input_that_only_looks_like_a_plain_dtensor_is_unwrapped_too(line, kind):
+    x = put(GRID, line, Shard(0))
+    y = (
+        DTensor(x, x._spec, requires_grad=False)
+        if kind == "nested"
+        else Tagged(-GRID[2:], x._spec, requires_grad=False)
+    )
+
+    def innermost(tensor):
+        return innermost(tensor.to_local()) if isinstance(tensor, DTensor) else tensor
+
+    compiled = warm(lambda x, y: innermost(x) * innermost(y), x, y)
+    assert_close(run_on("direct", lambda: compiled(x, y)), innermost(x) * innermost(y))
 
 
 def written_between(x):

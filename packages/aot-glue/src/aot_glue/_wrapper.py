@@ -33,7 +33,7 @@ def specialise(
         raise Unsupported("torch has wrapped the autograd function")
 
     outputs = _views.Outputs(metadata, training, examples, len(wrapper.static))
-    is_dtensor = [type(example) is _torch.DTensor for example in examples]
+    is_dtensor = _dtensors.which_are_dtensors(examples)
 
     def through_torch(*args: Any) -> Any:
         if names["call"] is None:
@@ -56,16 +56,17 @@ def specialise(
         "through_torch": through_torch,
         "usage": graph.usage,
         "clock": clock,
+        "static": wrapper.static,  # not a copy: torch empties this list to free the state of a deleted optimizer
         "grad_enabled": torch.is_grad_enabled,
         **{name: getattr(_torch, name) for name in _HELPERS},
     }
     inputs = [f"input{index}" for index in range(len(examples))]
-    names.update(zip(inputs, wrapper.static, strict=False))
     parameters = ", ".join(inputs[len(wrapper.static) :])
     lines = [
         "usage.last_run = next(clock)",
         f"if call is None or profiler[{_torch.PROFILING!r}]{' or transforms_active()' if training else ''}:",
         f"    return through_torch({parameters})",
+        *([f"[{', '.join(inputs[: len(wrapper.static)])}] = static"] if wrapper.static else []),
         *_count_writes(wrapper.settings),
         *(_call_training if training else _call_inference)(inputs, wrapper.settings),
         *_write_back(metadata),
