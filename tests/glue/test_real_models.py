@@ -84,6 +84,7 @@ def test_a_hook_that_a_sharded_block_gains_during_its_forward_runs_in_that_call(
 
     @torch.compiler.disable
     def add_hooks(block):
+        nn.modules.module.register_module_forward_hook(lambda one, args, result: result * 5 if one is block else None)
         block.register_forward_hook(lambda _, args, result: result + 1)
         block.register_forward_hook(lambda _, args, kwargs, result: result * len(kwargs) * 3, with_kwargs=True)
 
@@ -91,7 +92,10 @@ def test_a_hook_that_a_sharded_block_gains_during_its_forward_runs_in_that_call(
     aot_glue.compile_in_place(block, backend="aot_eager")
     fully_shard(block, mesh=mesh)(GRID)
     run_on("direct", lambda: block(GRID))
-    assert_close(block(GRID, grows=True), (GRID * 2 + 1) * 3)
+    try:
+        assert_close(block(GRID, grows=True), (GRID * 2 * 5 + 1) * 3)
+    finally:
+        nn.modules.module._global_forward_hooks.clear()
 
 
 def test_an_optimizers_step_is_specialised():

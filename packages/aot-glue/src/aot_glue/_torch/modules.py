@@ -9,7 +9,8 @@ from .base import is_from
 
 IN_PLACE = "_compiled_call_impl"  # the attribute that a module compiled in place calls
 _FSDP_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state"
-_has_global_hooks: Any = torch.nn.modules.module._has_any_global_hook
+_shared: Any = torch.nn.modules.module
+_has_global_hooks = _shared._has_any_global_hook
 
 
 def has_hooks(module: torch.nn.Module) -> object:
@@ -28,9 +29,10 @@ def inner_call_of(module: torch.nn.Module) -> Any:
 
 
 def after_forward(module: torch.nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
-    """`result`, as changed by the forward hooks that the module has now, for `forward` may have added some."""
-    for key, hook in list(module._forward_hooks.items()):
-        given = (args, kwargs) if key in module._forward_hooks_with_kwargs else (args,)
+    """`result`, as changed by the forward hooks that apply now, for `forward` may have added some."""
+    for key, hook in [*_shared._global_forward_hooks.items(), *module._forward_hooks.items()]:
+        takes_kwargs = key in module._forward_hooks_with_kwargs or key in _shared._global_forward_hooks_with_kwargs
+        given = (args, kwargs) if takes_kwargs else (args,)
         if (changed := hook(module, *given, result)) is not None:
             result = changed
     return result
