@@ -193,8 +193,7 @@ def test_verify_finds_a_wrong_formula(line, monkeypatch):
 
 def test_verify_finds_a_stale_part(line, monkeypatch):
     x, w = column_parallel(line)
-    with dtensor_dispatch.enabled(verify=True):
+    F.linear(x, w)
+    monkeypatch.setattr(verify, "ask_torch", lambda call, exhaustive: (OpPlan(decomposes=True), True))
+    with dtensor_dispatch.enabled(verify=True), pytest.raises(dtensor_dispatch.PlanMismatch, match=r"aten\.t"):
         F.linear(x, w)
-        monkeypatch.setattr(verify, "ask_torch", lambda call: (OpPlan(decomposes=True), True))
-        with pytest.raises(dtensor_dispatch.PlanMismatch, match=r"aten\.t"):
-            F.linear(x, w)

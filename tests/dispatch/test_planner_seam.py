@@ -4,6 +4,7 @@ import ast
 import builtins
 import functools
 import inspect
+import re
 import sys
 
 import pytest
@@ -40,9 +41,12 @@ def test_the_stub_has_the_modules_functions():
 @pytest.mark.parametrize("name", [name for name, node in STUB.items() if isinstance(node, ast.ClassDef)])
 def test_the_stub_has_every_member_of_a_class_and_no_other(name):
     loop = state.installed.loop
+    loop.counting_as_fallback("abs", "a reason", abs)(1)
+    [cost] = [one.costs["a reason"] for one in loop.all_counters() if one.name == "abs"]
     shortcut = state.installed.patches._shortcuts[0]
     leaf = loop.leaf(abs, abs, [], None, False)
-    instance = {"Loop": loop, "Counters": loop.all_counters()[0], "Shortcut": shortcut, "Leaf": leaf}[name]
+    counters = loop.all_counters()[0]
+    instance = {"Loop": loop, "Counters": counters, "Cost": cost, "Shortcut": shortcut, "Leaf": leaf}[name]
     methods = {node.name: node for node in STUB[name].body if isinstance(node, ast.FunctionDef)}
     attributes = {node.target.id: node.annotation for node in STUB[name].body if isinstance(node, ast.AnnAssign)}
     if constructor := methods.pop("__init__", None):
@@ -54,15 +58,20 @@ def test_the_stub_has_every_member_of_a_class_and_no_other(name):
     for method, node in methods.items():
         assert list(inspect.signature(getattr(type(instance), method)).parameters) == parameters(node)
     for attribute, annotation in attributes.items():
-        assert isinstance(getattr(instance, attribute), getattr(builtins, ast.unparse(annotation).partition("[")[0]))
+        kind = re.match(r"\w+", ast.unparse(annotation))[0]
+        assert isinstance(getattr(instance, attribute), getattr(builtins, kind))
 
 
 def calls_from_native_code(call):
     """The Python functions that `call`, a built-in, runs directly."""
     here, names = sys._getframe(), []
-    sys.setprofile(
-        lambda frame, event, _: event == "call" and frame.f_back is here and names.append(frame.f_code.co_name)
-    )
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_back is here:
+            timed = frame.f_locals.get("method")  # the planner's methods are behind a timer
+            names.append(timed.__name__ if timed else frame.f_code.co_name)
+
+    sys.setprofile(note)
     try:
         call()
     finally:

@@ -41,9 +41,8 @@ def test_training_with_all_four_packages_on(mesh):
 def test_the_readmes_example(tmp_path):
     [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text(example)
-    assert re.search(
-        r"on rank 0: [1-9]\d* hits, \d+ misses, 0 fallbacks", python(*TORCHRUN, tmp_path / "example.py").stdout
-    )
+    printed = python(*TORCHRUN, tmp_path / "example.py").stdout
+    assert "on rank 0: an estimated" in printed and re.search(r" [1-9]\d* hits, \d+ misses, 0 fallbacks", printed)
 
 
 def test_the_demo():

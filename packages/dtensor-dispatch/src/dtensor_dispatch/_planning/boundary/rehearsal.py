@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import _torch
-from ..._core import Opaque, Spec, bridge, local_shape
+from ..._core import Layout, Opaque, Spec, bridge, local_shape
 from ..._torch import decisions
 from .. import specs
 from ..ops.arguments import python_arguments
@@ -50,8 +50,8 @@ class _Rehearsal(_torch.TorchDispatchMode):
 def of_redistribution(
     redistribution: Redistribution, mesh: _torch.DeviceMesh, plan: RedistributePlan
 ) -> tuple[Outcome, Outcome] | None:
-    """Ours and torch's. None for a mask, which running would use up."""
-    if not _can_rehearse(redistribution.source):
+    """Ours and torch's. None for a mask, which running would fill or use up."""
+    if _has_mask(redistribution.source.layout, redistribution.target):
         return None
     local, ends = _empty_local(redistribution.source, mesh), routes.ends(redistribution, mesh)
     theirs = _rehearse(lambda: _torch.redistribution.redistribute_local_tensor(local, *ends))
@@ -60,16 +60,18 @@ def of_redistribution(
 
 def of_boundary(call: BoundaryCall, plan: BoundaryPlan) -> tuple[Outcome, Outcome] | None:
     """Ours and torch's. None for `to_local`, whose forward decides nothing."""
+    if plan.redistribution is not None and _has_mask(plan.redistribution.target):
+        return None
     if isinstance(call, FromLocalCall):  # it only makes a view
         from_local = _torch.stock_boundary["from_local"]
         theirs = _rehearse(
             lambda: from_local(call.local, call.mesh, call.placements, shape=call.shape, stride=call.stride)
         )
-    elif isinstance(call, RedistributeCall) and _can_rehearse(call.spec):
+    elif isinstance(call, RedistributeCall) and not _has_mask(call.spec.layout):
         source = _wrapped(_empty_local(call.spec, call.mesh).to(call.local_dtype), call.spec, call.mesh)
         dtypes = {"forward_dtype": call.forward_dtype, "backward_dtype": call.backward_dtype}
         theirs = _rehearse(lambda: _torch.stock_boundary["redistribute"](source, call.mesh, call.placements, **dtypes))
-    elif isinstance(call, BackwardCall) and (call.grad is None or _can_rehearse(call.grad)):
+    elif isinstance(call, BackwardCall) and (call.grad is None or not _has_mask(call.grad.layout)):
         local = torch.empty_strided(call.local.shape, call.local.stride(), dtype=call.local.dtype, device="meta")
         grad = local if call.grad is None else _wrapped(local, call.grad, call.mesh)
         theirs = _rehearse(lambda: call.backward.stock_context(call.mesh).run_backward(grad))
@@ -85,9 +87,9 @@ def of_boundary(call: BoundaryCall, plan: BoundaryPlan) -> tuple[Outcome, Outcom
     return ours, theirs._replace(local_shape=None)
 
 
-def _can_rehearse(spec: Spec) -> bool:
-    placements = (one for one in spec.layout.placements if isinstance(one, Opaque))
-    return _torch.MaskPartial not in (type(bridge.placement_to_torch(one)) for one in placements)
+def _has_mask(*layouts: Layout) -> bool:
+    placements = (one for layout in layouts for one in layout.placements if isinstance(one, Opaque))
+    return _torch.MaskPartial in (type(bridge.placement_to_torch(one)) for one in placements)
 
 
 def _empty_local(spec: Spec, mesh: _torch.DeviceMesh) -> torch.Tensor:
