@@ -1,6 +1,17 @@
+import ctypes
+
 import pytest
 
 import dtensor_dispatch
+
+
+@pytest.fixture(autouse=True)
+def default_frame_evaluator():
+    """After a compilation fails, as in aot-glue's tests, Dynamo leaves its own in place. Shortcuts then stand aside."""
+    python = ctypes.PyDLL(None)
+    python.PyInterpreterState_Get.restype = ctypes.c_void_p
+    interpreter = ctypes.c_void_p(python.PyInterpreterState_Get())
+    python._PyInterpreterState_SetEvalFrameFunc(interpreter, python._PyEval_EvalFrameDefault)
 
 
 @pytest.fixture(autouse=True)
