@@ -13,6 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import dtensor_dispatch
 from dtensor_dispatch._torch import rules
+from support.compiled import frames_of
 from support.dtensors import agrees_with_stock, assert_as_stock, counts, put, replayed
 from support.ranks import on_ranks
 
@@ -60,6 +61,15 @@ def check_random_routes(mesh, count, values, seed=0):
 @pytest.mark.parametrize("shape", [(8,), (2, 4), (4, 1, 2), (2, 2, 2)], ids=str)
 def test_new_sizes_run_stocks_collectives_without_its_planner(fake_world, shape):
     check_random_routes(init_device_mesh("cpu", shape), 30, values=False)
+
+
+def test_one_change_at_a_new_size_runs_none_of_torchs_redistribution(line):
+    put(torch.ones(4, 2), line, Shard(0)).redistribute(line, [Replicate()])
+    longer = put(torch.ones(22, 2), line, Shard(0))
+    with replayed():
+        gathered, frames = frames_of(lambda: longer.redistribute(line, [Replicate()]))
+    files = {file.rpartition("/")[2] for file, _ in frames}
+    assert gathered.to_local().shape == (22, 2) and "routes.py" in files and "_redistribute.py" not in files
 
 
 def test_new_sizes_decide_afresh_whether_to_use_a_flattened_mesh(fake_world, uncorrected):

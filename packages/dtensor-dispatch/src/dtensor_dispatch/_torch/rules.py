@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -102,12 +102,21 @@ def transforms(source: DTensorSpec, target: DTensorSpec) -> list[Any]:
     return redistribution._gen_transform_infos_non_cached(source, target)
 
 
+class _ResizedTransform(NamedTuple):
+    """The fields of torch's record, whose constructor would check them again."""
+
+    mesh_dim: int
+    src_dst_placements: tuple[Any, Any]
+    logical_shape: list[int]
+
+
 def resized_transform(transform: Any, shape: list[int]) -> Any:
-    return type(transform)(transform.mesh_dim, transform.src_dst_placements, shape)
+    return _ResizedTransform(transform.mesh_dim, transform.src_dst_placements, shape)
 
 
 def merge_transforms(found: list[Any], source: DTensorSpec, target: DTensorSpec) -> list[Any]:
     """With one collective on a flattened mesh in place of several, where torch does that."""
+    found = [redistribution._TransformInfo(*one) if isinstance(one, _ResizedTransform) else one for one in found]
     return redistribution._optimize_transform_infos(found, source.mesh, source.placements, target.placements)
 
 
