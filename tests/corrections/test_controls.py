@@ -107,7 +107,8 @@ def test_what_stock_gets_right_keeps_its_bits_and_its_collectives(mesh):
         x, image = (spread(values, mesh, ROWS).requires_grad_() for values in (grid(6, 5), grid(2, 2, 6)))
         filters = spread(grid(4, 2, 3), mesh, WHOLE).requires_grad_()
         with collectives() as issued:
-            results = [x.mean(), x.amax(0), x.logsumexp(1, True), F.conv1d(image, filters), x[:, 1:].clone().mul_(2)]
+            convolved = F.conv1d(image, filters, stride=3)  # torch 2.11 takes no other stride
+            results = [x.mean(), x.amax(0), x.logsumexp(1, True), convolved, x[:, 1:].clone().mul_(2)]
             gradients = torch.autograd.grad([one.sum() for one in results], [x, image, filters])
         return [(one.placements, one.to_local().tolist()) for one in (*results, *gradients)], issued
 
