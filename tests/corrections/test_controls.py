@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
 import dtensor_dispatch
-from support.dtensors import collectives, on_stock, replayed
+from support.dtensors import RELEASE, collectives, on_stock, replayed
 from support.ranks import on_ranks
 from support.truth import spread
 
@@ -107,7 +107,7 @@ def test_what_stock_gets_right_keeps_its_bits_and_its_collectives(mesh):
         x, image = (spread(values, mesh, ROWS).requires_grad_() for values in (grid(6, 5), grid(2, 2, 6)))
         filters = spread(grid(4, 2, 3), mesh, WHOLE).requires_grad_()
         with collectives() as issued:
-            convolved = F.conv1d(image, filters, stride=3)  # torch 2.11 takes no other stride
+            convolved = F.conv1d(image, filters, stride=1 if RELEASE >= (2, 13) else 3)  # older ones need the kernel's
             results = [x.mean(), x.amax(0), x.logsumexp(1, True), convolved, x[:, 1:].clone().mul_(2)]
             gradients = torch.autograd.grad([one.sum() for one in results], [x, image, filters])
         return [(one.placements, one.to_local().tolist()) for one in (*results, *gradients)], issued
