@@ -11,6 +11,7 @@ from conformance.stock_faults import ALL, before, since
 from dtensor_dispatch._corrections.kinds import Kind
 
 WHOLE, ROWS, COLUMNS, SUM = Replicate(), Shard(0), Shard(1), Partial()
+LARGEST = Partial("max")
 
 
 class Fault(NamedTuple):
@@ -21,6 +22,7 @@ class Fault(NamedTuple):
     versions: tuple[str, ...] = ALL
     mesh_shape: tuple[int, ...] = (2,)
     warns: bool = False
+    compiles: bool = True  # on stock
 
 
 def grid(*shape):
@@ -45,6 +47,14 @@ def look_up_twice(table, first, second):
 
 def normalise_batch(x, mean, variance):
     return F.batch_norm(x, mean, variance, training=True)
+
+
+def add_in_lists(x, y):
+    torch._foreach_add_([x], [y])
+
+
+def gradient_of_last_columns(x, gradient):
+    return torch.autograd.grad(x.requires_grad_().narrow(-1, 1, 4), x, gradient)
 
 
 FAULTS = {
@@ -85,6 +95,65 @@ FAULTS = {
         [(torch.eye(2), WHOLE), (torch.tensor(0.75), SUM)],
         versions=since("2.12"),
     ),
+    "filling a product": Fault(
+        Kind.PARTIAL, lambda x: x.fill_(4), [(grid(4), Partial("product"))], versions=before("2.14"), compiles=False
+    ),
+    "filling a norm with a negative value": Fault(
+        Kind.PARTIAL,
+        lambda x: torch.linalg.vector_norm(x).fill_(-4),
+        [(grid(4), ROWS)],
+        warns=True,
+        versions=before("2.14"),
+    ),
+    "counting what any rank has": Fault(
+        Kind.PARTIAL, lambda x: x.any(0).sum(), [(grid(4, 3) > -0.5, ROWS)], versions=before("2.14")
+    ),
+    "partial booleans as numbers": Fault(Kind.PARTIAL, lambda x: x.float(), [(grid(8) > 0, SUM)]),
+    "a sum of norms": Fault(
+        Kind.PARTIAL, lambda x: torch.linalg.vector_norm(x, dim=0).sum(), [(grid(4, 3), ROWS)], versions=before("2.14")
+    ),
+    "the largest magnitude of maxima": Fault(
+        Kind.PARTIAL, lambda x: torch.linalg.vector_norm(x, torch.inf), [(grid(6), LARGEST)], versions=before("2.16")
+    ),
+    "a threshold on maxima": Fault(
+        Kind.PARTIAL, lambda x: F.threshold(x, 0.0, 9.0), [(grid(6), LARGEST)], versions=since("2.12")
+    ),
+    "a spectrum of maxima": Fault(Kind.PARTIAL, torch.fft.irfft, [(grid(4), LARGEST)], versions=since("2.12")),
+    "pooling a sum of integers": Fault(
+        Kind.PARTIAL,
+        lambda x: F.avg_pool2d(x, 2),
+        [(integers(1, 2, 3, 1).view(1, 1, 2, 2), SUM)],
+        versions=since("2.12"),
+    ),
+    "copying a sum to integers": Fault(
+        Kind.PARTIAL, lambda x, y: x.copy_(y), [(integers(0, 0), SUM), (torch.tensor([0.75, 2.5]), SUM)]
+    ),
+    "adding to a count": Fault(Kind.DIVIDED_INTEGER, torch.add, [(integers(3, 5), SUM), (integers(1, 7), WHOLE)]),
+    "adding a plain scalar to a count": Fault(
+        Kind.DIVIDED_INTEGER, lambda x: x + torch.tensor(3), [(integers(3, 5), SUM)]
+    ),
+    "adding to a list of counts": Fault(
+        Kind.DIVIDED_INTEGER, add_in_lists, [(integers(3, 5), SUM), (integers(1, 7), WHOLE)]
+    ),
+    "joining counts": Fault(
+        Kind.DIVIDED_INTEGER,
+        lambda x, y: torch.cat([x, y]),
+        [(integers(3, 5), SUM, SUM), (integers(1, 7, 2), SUM, WHOLE)],
+        mesh_shape=(2, 2),
+    ),
+    "copying to a count": Fault(
+        Kind.DIVIDED_INTEGER, lambda x, y: x.copy_(y), [(integers(0, 0), SUM), (integers(1, 8), WHOLE)], mesh_shape=(3,)
+    ),
+    "an index that is shorter than its source": Fault(
+        Kind.MISFIT, lambda x, index: x.gather(0, index), [(grid(3, 6), COLUMNS), (integers([2, 0], [1, 1]), COLUMNS)]
+    ),
+    "a batch of triangular systems": Fault(
+        Kind.MISFIT,
+        lambda a, b: torch.linalg.solve_triangular(a, b, upper=True),
+        [(grid(3, 2, 2), WHOLE), (grid(3, 2, 1), ROWS)],
+        versions=since("2.12"),
+    ),
+    "squeezing a short shard": Fault(Kind.MISFIT, torch.squeeze_copy, [(grid(3, 1, 2), ROWS)]),
     "filling a row": Fault(Kind.LOST_WRITE, fill_first_row, [(grid(4, 2), ROWS)]),
     "assigning to rows": Fault(Kind.LOST_WRITE, assign_middle_rows, [(grid(4, 2), ROWS), (torch.ones(2, 2), WHOLE)]),
     "copying to indices": Fault(
@@ -116,6 +185,13 @@ FAULTS = {
     "an infinity norm": Fault(
         Kind.EMPTY_SHARD, lambda x: torch.linalg.vector_norm(x, torch.inf), [(grid(2, 2), ROWS)], mesh_shape=(3,)
     ),
+    "pooling volumes without a batch": Fault(
+        Kind.EMPTY_SHARD,
+        lambda x: F.max_pool3d(x, 2),
+        [(grid(2, 2, 2, 2), ROWS)],
+        mesh_shape=(3,),
+        versions=since("2.14"),
+    ),
     "two lookups": Fault(
         Kind.SHARED_MASK, look_up_twice, [(grid(4, 2), ROWS), (integers(0, 3), WHOLE), (integers(2, 1), WHOLE)]
     ),
@@ -125,6 +201,20 @@ FAULTS = {
     ),
     "an identity matrix": Fault(Kind.SPLIT, torch.nn.init.eye_, [(grid(5, 4), COLUMNS)], versions=before("2.14")),
     "a kept dimension": Fault(Kind.SPLIT, lambda x: x.logsumexp(0, True), [(grid(3, 4), COLUMNS)]),
+    "a running sum along the last dimension": Fault(
+        Kind.SPLIT, lambda x: x.cumsum(-1), [(grid(2, 4), COLUMNS)], versions=before("2.14")
+    ),
+    "a running product": Fault(Kind.SPLIT, lambda x: x.cumprod(-2), [(grid(4, 2), ROWS)], versions=("2.12", "2.13")),
+    "a running logsumexp": Fault(
+        Kind.SPLIT, lambda x: x.logcumsumexp(-1), [(grid(2, 4), COLUMNS)], versions=("2.12", "2.13")
+    ),
+    "the gradient of a window": Fault(
+        Kind.SPLIT,
+        gradient_of_last_columns,
+        [(grid(2, 6), WHOLE), (grid(2, 4), COLUMNS)],
+        versions=before("2.14"),
+        compiles=False,
+    ),
     "pooling without a batch": Fault(
         Kind.SPLIT,
         lambda x: F.adaptive_avg_pool2d(x, 2),

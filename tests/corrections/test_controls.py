@@ -131,6 +131,38 @@ def test_equal_shares_of_a_cross_entropy_keep_their_bits(mesh):
 
 
 @on_ranks(2)
+def test_adding_to_a_count_sends_nothing_and_rounds_nothing(mesh):
+    dtensor_dispatch.enable(strict=True)
+    count, seen = spread(integers(3, 5), mesh, SUM), spread(integers(2**40 + 1, 7), mesh, WHOLE)
+    with collectives() as issued:
+        total = count + seen
+    assert not issued and total.full_tensor().tolist() == [2**40 + 4, 12]
+
+
+@on_ranks(2)
+def test_calls_next_to_a_fault_stay_as_on_stock(mesh):
+    def run():
+        flags, norms = spread(grid(8) > 0, mesh, SUM), torch.linalg.vector_norm(spread(grid(4, 3), mesh, ROWS), dim=0)
+        source, index = spread(grid(3, 6), mesh, COLUMNS), spread(torch.ones(2, 5, dtype=torch.int64), mesh, COLUMNS)
+        with collectives() as issued:
+            results = [
+                spread(grid(2), mesh, SUM) + spread(integers(1, 7), mesh, WHOLE),
+                spread(integers(3, 5), mesh, SUM).sum(),
+                flags.view(2, 4),
+                torch.zeros_like(flags, dtype=torch.float32),
+                torch.stack([norms, norms]),
+                source.gather(0, index),
+                source.cumsum(-2),
+                torch.squeeze_copy(spread(grid(4, 1), mesh, ROWS)),
+            ]
+        return [(one.placements, one.to_local().tolist()) for one in results], issued
+
+    expected = run()
+    dtensor_dispatch.enable(strict=True)
+    assert run() == run() == expected
+
+
+@on_ranks(2)
 def test_a_corrected_decision_is_replayed(mesh):
     dtensor_dispatch.enable(strict=True)
     x = spread(grid(3, 4), mesh, COLUMNS)

@@ -38,13 +38,13 @@ def outcome(fault, function, place):
     return result, torch.autograd.grad(result.sum(), operands[0])
 
 
-def verdicts(mesh, wrap=lambda function: function, times=1):
+def verdicts(mesh, wrap=lambda function: function, times=1, keep=lambda fault: True):
     """For each fault that stock has on this mesh: the fault, its name, the verdict and what was seen."""
     if mesh.ndim > 1:
         mesh._flatten()
     with Lockstep().watching() as lockstep:
         for name, fault in FAULTS.items():
-            if fault.mesh_shape == mesh.shape and VERSION in fault.versions:
+            if fault.mesh_shape == mesh.shape and VERSION in fault.versions and keep(fault):
                 expected = outcome(fault, fault.function, lambda tensor, *_: tensor.clone())
                 call = functools.partial(outcome, fault, wrap(fault.function), lambda x, *at: spread(x, mesh, *at))
                 for _ in range(times):
@@ -92,7 +92,7 @@ def test_each_is_put_right_when_compiled(mesh):
         return torch.compile(lambda *operands: function(*operands), backend="aot_eager")
 
     dtensor_dispatch.enable(strict=True)
-    assert_put_right(verdicts(mesh, compiled, times=2))
+    assert_put_right(verdicts(mesh, compiled, times=2, keep=lambda fault: fault.compiles))
 
 
 @on_ranks(*SHAPES)

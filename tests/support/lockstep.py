@@ -37,7 +37,7 @@ class Lockstep:
         """Every rank's numbers."""
         with _disable_current_modes():
             found = torch.empty(dist.get_world_size(), len(numbers), dtype=torch.int64)
-            self._group.allgather([list(found)], [torch.tensor(numbers)]).wait()
+            self._group.allgather([list(found)], [torch.tensor(numbers, dtype=torch.int64)]).wait()
             return found.tolist()
 
     def meet(self, place, peers=(), size=0):

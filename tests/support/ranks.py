@@ -1,5 +1,6 @@
 """Running a test on real gloo ranks, or alone in a process of its own."""
 
+import contextlib
 import datetime
 import faulthandler
 import functools
@@ -82,6 +83,9 @@ def _rank(module, name, arguments, join, count, folder, timeout, rank):
 
     faulthandler.enable()
     faulthandler.dump_traceback_later(timeout - 5)
+    # With more ranks than cores, gloo's thread would preempt the holder of a lock, and then spin on it.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
     torch.manual_seed(0)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

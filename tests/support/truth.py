@@ -1,6 +1,7 @@
 """Holding a call on DTensors against the same call on plain tensors, on real ranks."""
 
 import enum
+import functools
 import warnings
 
 import torch
@@ -21,23 +22,43 @@ class Verdict(enum.IntEnum):
 
     RIGHT = 0
     RAISES = 1  # on every rank
-    WRONG = 2
-    WARNS = 3
-    STRANDS = 4  # a rank waits in a collective, or some raise and others go on
-    TOO_SLOW = 5
+    RAISES_ON_SOME = 2  # which strands the others, and counts as that unless the call warned
+    WRONG = 3
+    WARNS = 4
+    STRANDS = 5  # a rank waits in a collective
+    TOO_SLOW = 6
+
+
+def term_of(value, placement, index, count):
+    """One rank's term of a partial value. The terms differ between ranks, and only those of a norm round."""
+    is_elsewhere = torch.arange(1, value.numel() + 1).view(value.shape) % count != index
+    if value.dtype is torch.bool:  # some are settled by one rank, and the rest by all
+        is_silent = is_elsewhere & (torch.arange(value.numel()).view(value.shape) % 3 > 0)
+        return value & ~is_silent if placement.is_partial("sum") else value | is_silent
+    if hasattr(placement, "norm_type"):
+        return value * torch.where(is_elsewhere, (0.36 / (count - 1)) ** 0.5, 0.8)
+    if placement.is_partial("product"):
+        return torch.full_like(value, -2 if index == 1 else 1) if index else value / -2
+    if placement.is_partial("sum"):
+        return torch.where(value.isfinite(), value * (2, -1, 0)[min(index, 2)], value if index == 0 else 0)
+    if placement.is_partial("avg"):
+        return torch.where(value.isfinite(), value * (2, 0, 1)[min(index, 2)], value)
+    return torch.where(is_elsewhere, value + (-1 if placement.is_partial("max") else 1), value)
 
 
 def spread(tensor, mesh, *placements):
-    """`tensor` as a DTensor. The terms of a partial one differ between ranks, and reduce without rounding."""
+    """`tensor` as a DTensor."""
     whole = [Replicate() if placement.is_partial() else placement for placement in placements]
     local = distribute_tensor(tensor.detach().contiguous().clone(), mesh, whole, src_data_rank=None).to_local()
-    for placement, index in zip(placements, mesh.get_coordinate(), strict=True):
-        if placement.is_partial("sum"):
-            local = torch.where(local.isfinite(), local * (2, -1, 0)[min(index, 2)], local if index == 0 else 0)
-        elif placement.is_partial("max"):
-            local = local - (index != 1)
+    for placement, index, count in zip(placements, mesh.get_coordinate(), mesh.shape, strict=True):
+        local = term_of(local, placement, index, count) if placement.is_partial() else local
     stride = torch.empty(tensor.shape, device="meta").stride()
     return DTensor.from_local(local, mesh, placements, shape=tensor.shape, stride=stride)
+
+
+def is_finite(values):
+    """Else the terms of a partial result may be infinities of both signs, or overflow as they are added."""
+    return all((x * 4).isfinite().all() for x in tree_leaves(values) if isinstance(x, torch.Tensor))
 
 
 def gathered(value):
@@ -53,7 +74,7 @@ def difference(got, expected, values=True):
     for place, (one, whole, wanted) in enumerate(zip(got, wholes, expected, strict=True)):
         if isinstance(one, torch.Tensor) and isinstance(wanted, torch.Tensor):
             if {(one.shape, one.dtype), (whole.shape, whole.dtype)} != {(wanted.shape, wanted.dtype)}:
-                return f"result {place} is {one.shape} {one.dtype}, gathers to {whole.shape}, not {wanted.shape}"
+                return f"result {place} is {one.shape} {one.dtype}, gathers to {whole.shape} {whole.dtype}"
         elif not isinstance(wanted, bool | int | float | complex):
             if (one is None) != (wanted is None):
                 return f"result {place} is {type(one)}, not {type(wanted)}"
@@ -68,28 +89,34 @@ def difference(got, expected, values=True):
 
 def judge(lockstep, call, expected, values=True):
     """The verdict, on which all ranks agree, and what this rank saw."""
-    verdict, seen = Verdict.RIGHT, None
     kinds.forget()  # or only the first call from each line would warn
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        try:
-            if seen := difference(call(), expected, values):
-                verdict = Verdict.WRONG
-        except Stranded:
-            verdict = Verdict.STRANDS
-        except TooSlow:
-            verdict = Verdict.TOO_SLOW
-        except Exception as error:
-            if "gloo" in str(error):  # the group is lost, and every later call would raise
-                raise
-            verdict, seen = Verdict.RAISES, repr(error)
+        verdict, seen = _attempt(lockstep, call)
     has_warned = any(issubclass(one.category, dtensor_dispatch.WrongResultWarning) for one in caught)
-    kept_in_step = lockstep.finish()
-    verdicts, warned = zip(*lockstep.share(verdict, has_warned), strict=True)
-    if Verdict.TOO_SLOW in verdicts:
-        return Verdict.TOO_SLOW, seen
-    if not kept_in_step:
-        return Verdict.STRANDS, seen
-    if any(warned):
-        return Verdict.WARNS, seen
-    return Verdict.STRANDS if 0 < verdicts.count(Verdict.RAISES) < len(verdicts) else Verdict(max(verdicts)), seen
+    if verdict < Verdict.WARNS and any(warned for [warned] in lockstep.share(has_warned)):
+        return Verdict.WARNS, None
+    if verdict is Verdict.RIGHT:  # so far, and no rank has left, so the results can be gathered
+        verdict, seen = _attempt(lockstep, functools.partial(difference, seen, expected, values))
+    if verdict is Verdict.RIGHT and any(differs for [differs] in lockstep.share(seen is not None)):
+        return Verdict.WRONG, seen
+    return Verdict.STRANDS if verdict is Verdict.RAISES_ON_SOME else verdict, seen
+
+
+def _attempt(lockstep, call):
+    """Whether all ranks returned or all raised, and this rank's result or error."""
+    try:
+        verdict, seen = Verdict.RIGHT, call()
+    except Stranded:
+        verdict, seen = Verdict.STRANDS, None
+    except TooSlow:
+        verdict, seen = Verdict.TOO_SLOW, None
+    except Exception as error:
+        if "gloo" in str(error):  # the group is lost, and every later call would raise
+            raise
+        verdict, seen = Verdict.RAISES, repr(error)
+    if not lockstep.finish():
+        verdict = max(verdict, Verdict.STRANDS)
+    verdicts = {Verdict(one) for [one] in lockstep.share(verdict)}
+    agreed = Verdict.RAISES_ON_SOME if verdicts == {Verdict.RIGHT, Verdict.RAISES} else max(verdicts)
+    return agreed, None if verdict is Verdict.RIGHT is not agreed else seen

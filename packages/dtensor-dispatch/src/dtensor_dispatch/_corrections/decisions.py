@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from .. import _torch
 from .._torch import DTensorSpec, decisions
 from .kinds import Kind
@@ -51,6 +53,7 @@ class Decision:
     def __init__(self, schema: _torch.OpSchema, sharding: decisions.OutputSharding) -> None:
         self.schema, self.sharding, self.op = schema, sharding, schema.op
         self.name: str = self.op.name().removeprefix("aten::").partition(".")[0]
+        self.stem = self.name.removesuffix("_")  # the same in place
 
     @functools.cached_property
     def given(self) -> list[DTensorSpec]:
@@ -66,6 +69,12 @@ class Decision:
     def results(self) -> list[DTensorSpec]:
         return decisions.specs_in(self.sharding.output_spec)
 
+    @functools.cached_property
+    def outputs(self) -> list[DTensorSpec]:
+        """The results, or else the list that an op such as `_foreach_add_` writes to."""
+        writes_to_first = not self.results and self.name.endswith("_")
+        return self.used[: len(decisions.specs_in(self.schema.args_schema[0]))] if writes_to_first else self.results
+
     @property
     def mesh(self) -> _torch.DeviceMesh:
         return self.given[0].mesh
@@ -80,6 +89,15 @@ class Decision:
     def argument(self, name: str) -> Any:
         """None if the op has no such argument."""
         return argument_of(self.op, self.schema.args_schema, self.schema.kwargs_schema, name)
+
+
+def dtype_of(spec: DTensorSpec) -> torch.dtype:
+    assert spec.tensor_meta is not None  # or the decision is not reviewed
+    return spec.tensor_meta.dtype
+
+
+def is_integral(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
 
 
 def argument_of(op: _torch.Op, args: Any, kwargs: Any, name: str) -> Any:

@@ -47,7 +47,8 @@ def _needed(decision: Decision) -> Callable[[int, int], bool] | None:
     elif decision.name.startswith("_fft_"):  # MKL rejects an empty batch, or crashes
         return lambda dim, count: True
     elif _ON_IMAGES.search(decision.name):
-        return lambda dim, count: dim > 0 or count < 4  # with fewer dimensions, there may be no batch
+        with_batch = 5 if "3d" in decision.name else 4  # with fewer dimensions, there may be none
+        return lambda dim, count: dim > 0 or count < with_batch
     elif decision.name not in _REDUCTIONS or decision.argument("other") is not None:
         return None
     given = decision.argument("dim")

@@ -16,10 +16,13 @@ from . import (
     convolutions,
     empty_shards,
     gathers,
+    integers,
     kinds,
     lookups,
     means,
+    misfits,
     partials,
+    terms,
     views,
     whole_dims,
     writes,
@@ -28,8 +31,11 @@ from .decisions import Decision, Handled, HandledSharding, Remedy, Replicated, R
 from .shares import replicated
 
 # The first that objects to a decision has its way.
-_REVIEWERS = [one.review for one in (partials, whole_dims, empty_shards, means, writes, lookups, conjugates)]
-_REVISION = 1  # of what the corrections put in a traced graph
+_REVIEWERS = [
+    one.review
+    for one in (partials, terms, whole_dims, misfits, empty_shards, means, writes, integers, lookups, conjugates)
+]
+_REVISION = 2  # of what the corrections put in a traced graph
 
 _handled: Lru[HandledSharding] = Lru()  # torch does not cache these
 _handled.set_limit(1024)

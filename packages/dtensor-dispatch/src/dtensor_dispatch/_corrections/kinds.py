@@ -20,6 +20,8 @@ class Kind(enum.Enum):
     SHARED_MASK = "two lookups that share a mask"
     PARTIAL_NUMBER = "one rank's share read as a number"
     SPLIT = "a dimension that is sharded where the op needs all of it"
+    DIVIDED_INTEGER = "an integer that is divided among the ranks"
+    MISFIT = "shards that do not fit the op's other sizes"
 
 
 class Outcome(NamedTuple):

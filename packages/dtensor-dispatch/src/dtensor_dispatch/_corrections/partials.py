@@ -9,7 +9,7 @@ from .. import _torch
 from .._torch import DTensor, decisions
 from . import kinds
 from .decisions import Decision, Handled, Remedy, Replicated
-from .shares import holds_sums, replicated
+from .shares import NEUTRAL, neutral_term, replicated
 from .views import write_back_one
 
 _FILLS = (torch.ops.aten.fill_.Scalar, torch.ops.aten.fill.Scalar)
@@ -19,7 +19,7 @@ def review(decision: Decision) -> Remedy:
     if decision.op is decisions.read_number:
         is_share = any(not decision.given[0].placements[dim].is_replicate() for dim in decision.mesh_dims())
         return Handled(kinds.Kind.PARTIAL_NUMBER, _read_share) if is_share else None
-    if decision.op in _FILLS and decision.used is decision.given and _is_sum(decision, decision.given[0]):
+    if decision.op in _FILLS and decision.used is decision.given and _counts_twice(decision):
         return Handled(kinds.Kind.PARTIAL, _fill_once)
     if decision.name in ("div", "div_") and len(decision.used) == 2:  # removable with support for 2.11
         dims = [dim for dim in decision.mesh_dims() if decision.used[1].placements[dim].is_partial()]
@@ -39,15 +39,20 @@ def _with_reduced_keywords(stock: Callable[..., Any], op: _torch.Op, args: Any, 
     return stock(op, args, decisions.tree_map_only(DTensor, reduced, kwargs))
 
 
-def _is_sum(decision: Decision, spec: _torch.DTensorSpec) -> bool:
-    return any(spec.placements[dim].is_partial("sum") for dim in decision.mesh_dims())
+def _counts_twice(decision: Decision) -> bool:
+    """Whether a value that every rank holds would reduce to another."""
+    return any(decision.given[0].placements[dim].is_partial(op) for dim in decision.mesh_dims() for op in NEUTRAL)
 
 
 def _fill_once(op: _torch.Op, args: Any, kwargs: Any) -> Any:
-    """One rank takes the value and the others zero, so nothing is sent."""
+    """One rank takes the value and the others a neutral term, so nothing is sent."""
     tensor, value = args
     spec = _torch.spec_of(tensor)
-    local = op(_torch.local_of(tensor), value if holds_sums(spec, range(spec.mesh.ndim)) else 0)
+    neutral = neutral_term(spec, range(spec.mesh.ndim))
+    local = op(_torch.local_of(tensor), value if neutral is None else neutral)
+    if any(type(placement) is _torch.NormPartial for placement in spec.placements) and value < 0:
+        message = "A partial norm cannot hold a negative value. Redistribute it to Replicate() before you fill it."
+        kinds.warn(kinds.Kind.PARTIAL, op, message)
     kinds.note(kinds.Kind.PARTIAL, op)
     if not _torch.schema_of(op).is_mutable:
         return decisions.wrap(local, spec)

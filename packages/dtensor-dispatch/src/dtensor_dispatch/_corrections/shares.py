@@ -9,6 +9,8 @@ from .. import _torch
 from .._torch import DTensorSpec, Partial, Placement, decisions
 from . import kinds
 
+NEUTRAL = {"sum": 0, "product": 1}
+
 
 @functools.cache
 def written_parameters(op: _torch.Op) -> tuple[tuple[int, str], ...]:
@@ -22,17 +24,20 @@ def replicated(spec: DTensorSpec, mesh_dims: Collection[int]) -> DTensorSpec:
 
 
 def can_share_out(placement: Placement) -> bool:
-    return type(placement) is Partial and placement.reduce_op in ("sum", "avg", "max", "min")
+    return type(placement) is Partial and placement.reduce_op in ("sum", "product", "avg", "max", "min")
 
 
 def own_share(value: torch.Tensor, spec: DTensorSpec, mesh_dims: Sequence[int]) -> torch.Tensor:
     """This rank's term of a value that all ranks have. The first takes all of a sum, which is exact for any dtype."""
-    return value if holds_sums(spec, mesh_dims) else torch.zeros_like(value)
+    neutral = neutral_term(spec, mesh_dims)
+    return value if neutral is None else torch.full_like(value, neutral)
 
 
-def holds_sums(spec: DTensorSpec, mesh_dims: Sequence[int]) -> bool:
+def neutral_term(spec: DTensorSpec, mesh_dims: Sequence[int]) -> int | None:
+    """What this rank holds of a sum or a product that another rank holds all of."""
     coordinate = spec.mesh.get_coordinate() or ()
-    return all(coordinate[dim] == 0 for dim in mesh_dims if spec.placements[dim].is_partial("sum"))
+    others = [spec.placements[dim] for dim in mesh_dims if coordinate[dim] != 0]
+    return next((term for op, term in NEUTRAL.items() if any(one.is_partial(op) for one in others)), None)
 
 
 def warn_of_lost_write(op: _torch.Op) -> None:

@@ -13,9 +13,12 @@ from .shares import replicated
 from .sizes import has_symbols, sharded_dim
 from .writes import store
 
+# Their rules compare `dim` with the sharded dimension as it is given.
+_TAKING_DIM_AS_GIVEN = frozenset({"cumsum", "cumprod", "logcumsumexp", "slice_backward", "select_backward"})
+
 
 def review(decision: Decision) -> Remedy:
-    checks = (_every_dim_named, _kept_dims, _pooled_across_ranks, _broadcast_from_one_rank)
+    checks = (_every_dim_named, _counted_from_the_end, _kept_dims, _pooled_across_ranks, _broadcast_from_one_rank)
     return next(filter(None, (check(decision) for check in checks)), None)
 
 
@@ -33,6 +36,14 @@ def _own_part_of_eye(op: _torch.Op, args: Any, kwargs: Any) -> Any:
     whole = torch.eye(*args, dtype=out.dtype, device=_torch.local_of(out).device)
     store(op, out, decisions.wrap(whole, spec), kinds.Kind.SPLIT)
     return out
+
+
+def _counted_from_the_end(decision: Decision) -> Remedy:
+    if decision.stem not in _TAKING_DIM_AS_GIVEN or (dim := decision.argument("dim")) >= 0:
+        return None
+    if all(sharded_dim(placement) is None for placement in decision.used[0].placements):
+        return None
+    return Restated(kinds.Kind.SPLIT, "dim", dim + decision.results[0].ndim)
 
 
 def _kept_dims(decision: Decision) -> Remedy:

@@ -1,0 +1,53 @@
+"""Ops whose rule shards the operands in a way that fits their sizes only sometimes."""
+
+from .._torch import DTensorSpec
+from .decisions import Decision, Remedy, Replicated
+from .kinds import Kind
+from .sizes import chunk_length, has_symbols, piece_sizes, sharded_dim
+
+
+def review(decision: Decision) -> Remedy:
+    check = _CHECKS.get(decision.name)
+    if check is None or any(map(has_symbols, decision.used)):
+        return None
+    found = [mesh_dim for mesh_dim in decision.mesh_dims() if check(decision, mesh_dim)]
+    return Replicated(Kind.MISFIT, found) if found else None
+
+
+def _gathers_from_other_rows(decision: Decision, mesh_dim: int) -> bool:
+    """The index may be shorter than the source, and is then cut in other places."""
+    source, index = decision.used
+    dim = sharded_dim(source.placements[mesh_dim])
+    if dim is None or dim != sharded_dim(index.placements[mesh_dim]) or source.shape[dim] == index.shape[dim]:
+        return False
+    count = decision.mesh.size(mesh_dim)
+    is_cut_alike = chunk_length(source.shape[dim], count, 0) == chunk_length(index.shape[dim], count, 0)
+    return not is_cut_alike or _times_cut(source, dim) > 1
+
+
+def _times_cut(spec: DTensorSpec, dim: int) -> int:
+    return sum(1 + hasattr(one, "split_factor") for one in spec.placements if sharded_dim(one) == dim)
+
+
+def _solves_with_whole_batch(decision: Decision, mesh_dim: int) -> bool:
+    """One operand stays whole, which is right only where it is broadcast."""
+    for sharded, whole in (decision.used, decision.used[::-1]):
+        dim = sharded_dim(sharded.placements[mesh_dim])
+        if dim is not None and dim < sharded.ndim - 2 and whole.placements[mesh_dim].is_replicate():
+            return bool(sharded.ndim - dim <= whole.ndim and whole.shape[dim - sharded.ndim] != 1)
+    return False
+
+
+def _squeezes_a_shard(decision: Decision, mesh_dim: int) -> bool:
+    [spec], named = decision.used, decision.argument("dim")
+    dim = sharded_dim(spec.placements[mesh_dim])
+    if dim is None or spec.shape[dim] == 1 or 1 not in piece_sizes(spec, dim):
+        return False
+    return named is None or dim in [one % spec.ndim for one in ([named] if isinstance(named, int) else named)]
+
+
+_CHECKS = {
+    "gather": _gathers_from_other_rows,
+    "linalg_solve_triangular": _solves_with_whole_batch,
+    "squeeze_copy": _squeezes_a_shard,
+}
