@@ -4,23 +4,27 @@ import collections
 import functools
 import itertools
 import logging
-import os
 import random
 import signal
+import time
 import warnings
 
 import torch
-from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import dtensor_dispatch
 from support.lockstep import Lockstep
-from support.truth import TooSlow, Verdict, judge, spread
+from support.truth import TooSlow, Verdict, is_finite, judge, spread
 
 from .harness import is_ordinary, time_limit
+from .layouts import SEED, SUM, layouts_for, placements_for
+from .shortcuts import inferring_once, sample_inputs
 
-SEED = os.environ.get("CONFORMANCE_SEED", "0")
+# torch plans an op that has no rule by tracing its decomposition in every layout, which can take minutes.
+SECONDS_PER_CALL, SECONDS_PER_SAMPLE = 5, 1
+GAVE_UP = "torch is still planning it"
 
 
 class NoticingChance(TorchDispatchMode):
@@ -36,21 +40,35 @@ class NoticingChance(TorchDispatchMode):
 
 
 def variants(info):
-    """Each returns its results and its operands, which it may have written to."""
+    """Each returns its results and its operands, which it may have written to. Gradients may be these `partials`."""
 
-    def backward(args, kwargs):
+    def backward(args, kwargs, partials):
         leaves = [x.requires_grad_() for x in tree_leaves(args) if takes_gradient(x)]
         results = [r for r in tree_leaves(info.op(*args, **kwargs)) if getattr(r, "requires_grad", False)]
-        return torch.autograd.grad(sum(r.abs().sum() if r.is_complex() else r.sum() for r in results), leaves)
+        return torch.autograd.grad(results, leaves, [gradient_for(result, leaves, partials) for result in results])
+
+    def in_place(args, kwargs, partials):
+        return info.inplace_variant(*args, **kwargs), tensors_in(args, kwargs)
 
     def takes_gradient(x):
         return isinstance(x, torch.Tensor) and getattr(x, "wanted_gradient", False)
 
-    yield "forward", lambda args, kwargs: (info.op(*args, **kwargs), tensors_in(args, kwargs))
+    yield "forward", lambda args, kwargs, partials: (info.op(*args, **kwargs), tensors_in(args, kwargs))
     if info.supports_autograd:
         yield "backward", backward
     if info.inplace_variant:
-        yield "in place", lambda args, kwargs: (info.inplace_variant(*args, **kwargs), tensors_in(args, kwargs))
+        yield "in place", in_place
+
+
+def gradient_for(result, leaves, partials):
+    """Its elements differ, so that one in the wrong place shows. It is laid out as the result is, or by chance."""
+    values = torch.arange(1.0, result.numel() + 1).cos().view(result.shape).to(result.dtype)
+    if not isinstance(result, DTensor):
+        return values
+    chance = random.Random(f"{SEED} {result.shape} {[leaf.placements for leaf in leaves]}")
+    choices = placements_for(values, *partials)
+    alike = [one if one in choices and not one.is_partial() else Replicate() for one in result.placements]
+    return spread(values, result.device_mesh, *chance.choice([alike, chance.choices(choices, k=len(alike))]))
 
 
 def tensors_in(*values):
@@ -67,83 +85,72 @@ def arguments_of(sample, copies):
     return tree_unflatten(leaves, tree)
 
 
-def has_exact_terms(x):
-    """Ops on the terms of a huge number round by more than we allow."""
-    return x.is_floating_point() and not (x.isfinite() & (x.abs() > 1e4)).any()
-
-
-def layouts_for(tensors, mesh, count, chance):
-    """A layout for each tensor, `count` times over. Every placement of every tensor has its turn before any repeats."""
-    choices = [[Replicate(), *map(Shard, range(x.dim())), *[Partial()] * has_exact_terms(x)] for x in tensors]
-    turns = [(place, one) for place, each in enumerate(choices) for one in each[1:]]
-    chance.shuffle(turns)
-    found = {}
-    for place, placement in itertools.islice(itertools.cycle(turns), count):
-        others = chance.choice(["replicated", "alike", "any"])
-        line = [
-            placement if i == place or (others == "alike" and placement in each) else
-            chance.choice(each) if others == "any" else Replicate()
-            for i, each in enumerate(choices)
-        ]  # fmt: skip
-        lines = [line, *(chance.choice([line, list(map(chance.choice, choices))]) for _ in range(mesh.ndim - 1))]
-        chance.shuffle(lines)
-        found[tuple(zip(*lines, strict=True))] = None
-    return list(found)
-
-
-def cases(samples):
-    """Each with its tensors. The first also comes cut to 4, which is even on two ranks, and leaves a third nothing."""
+def samples_of(info, dtype, chance):
+    needs_grad = info.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
+    samples = [sample for sample in sample_inputs(info, dtype, needs_grad) if is_ordinary(sample)]
+    chance.shuffle(samples)
     found = [(sample, tensors_in(sample.input, sample.args, sample.kwargs)) for sample in samples]
+    return sorted(found, key=lambda case: case[1][0].numel() < 2)
+
+
+def cases(info, count, chance):
+    """Samples, each with its tensors: `count` of the op's usual dtype, and one of integers or booleans.
+
+    The first also comes cut to 4, which is even on two ranks, and leaves a third nothing.
+    """
+    dtypes = [d for d in (torch.float32, torch.int64, torch.bool, torch.complex64) if info.supports_dtype(d, "cpu")]
+    found = samples_of(info, dtypes[0], chance)[:count] if dtypes else []
     for sample, tensors in found[:1]:
         if any(size > 4 for x in tensors for size in x.shape) and not sample.kwargs.get("unsafe"):
             found.append((sample, [x[(slice(4),) * x.dim()] for x in tensors]))
+    if exact := [dtype for dtype in dtypes[1:] if not dtype.is_complex]:
+        found += samples_of(info, chance.choice(exact), chance)[:1]
     return found
 
 
 def check_op(info, mesh, lockstep, sample_count, layout_count):
     """Yield a verdict and a description for each call."""
-    dtype = next((d for d in (torch.float32, torch.int64, torch.complex64) if info.supports_dtype(d, "cpu")), None)
-    if dtype is None:
-        return
-    chance, needs_grad = (
-        random.Random(f"{SEED} {info.full_name} {mesh.shape}"),
-        info.supports_autograd and dtype != torch.int64,
-    )
-    samples = [sample for sample in info.sample_inputs("cpu", dtype, requires_grad=needs_grad) if is_ordinary(sample)]
-    chance.shuffle(samples)
-    samples.sort(key=lambda sample: tensors_in(sample.input, sample.args, sample.kwargs)[0].numel() < 2)
-    for (sample, tensors), (variant, call) in itertools.product(cases(samples[:sample_count]), list(variants(info))):
-        try:
-            with NoticingChance() as watcher:
-                expected = call(*arguments_of(sample, [x.detach().contiguous().clone() for x in tensors]))
-        except Exception:
-            continue
-        values = not watcher.noticed and "empty" not in info.name
-
-        def run(layouts, call=call, sample=sample, tensors=tensors):
-            with time_limit():
-                spread_out = [spread(x, mesh, *layout) for x, layout in zip(tensors, layouts, strict=True)]
-                return call(*arguments_of(sample, spread_out))
-
-        replicated = [(Replicate(),) * mesh.ndim] * len(tensors)
-        for layouts in (replicated, *layouts_for(tensors, mesh, layout_count, chance)):
-            verdict, seen = judge(lockstep, functools.partial(run, layouts), expected, values)
-            shapes = [(*x.shape, "".join(map(str, layout))) for x, layout in zip(tensors, layouts, strict=True)]
-            others = [x for x in (*sample.args, *sample.kwargs.items()) if not tensors_in(x)]
-            text = f"{info.full_name} {variant} {shapes} {others}: {' '.join(str(seen).split())[:200]}"
-            if verdict is Verdict.RAISES and layouts is not replicated:
-                dtensor_dispatch.enable(corrections=False)
-                if judge(lockstep, functools.partial(run, layouts), expected, values)[0] in (
-                    Verdict.RIGHT,
-                    Verdict.WRONG,
-                ):
-                    verdict, text = Verdict.WRONG, f"{text}, and stock does not raise"
-                dtensor_dispatch.enable(corrections=True)
-            yield verdict, text
-            if verdict is Verdict.TOO_SLOW:
+    chance = random.Random(f"{SEED} {info.full_name} {mesh.shape}")
+    for (sample, tensors), (variant, call) in itertools.product(cases(info, sample_count, chance), variants(info)):
+        layouts = layouts_for(tensors, mesh, chance, layout_count)
+        for verdict, text in check_sample(call, sample, tensors, layouts, mesh, lockstep, "empty" not in info.name):
+            yield verdict, f"{info.full_name} {variant} {text}"
+            if verdict is Verdict.TOO_SLOW and text.endswith(GAVE_UP):
                 return
-            if verdict is Verdict.RAISES and layouts is replicated:  # torch has no rule for it
-                break
+
+
+def check_sample(call, sample, tensors, some_layouts, mesh, lockstep, has_values):
+    try:
+        with NoticingChance() as watcher:
+            expected = call(*arguments_of(sample, [x.detach().contiguous().clone() for x in tensors]), partials=())
+        partials = [SUM] if is_finite(expected) else []
+    except Exception:
+        return
+
+    def run(layouts):
+        with time_limit(SECONDS_PER_CALL):
+            spread_out = [spread(x, mesh, *layout) for x, layout in zip(tensors, layouts, strict=True)]
+            return call(*arguments_of(sample, spread_out), partials)
+
+    def verdict_on(layouts):
+        return judge(lockstep, functools.partial(run, layouts), expected, has_values and not watcher.noticed)
+
+    replicated, deadline = [(Replicate(),) * mesh.ndim] * len(tensors), time.process_time() + SECONDS_PER_SAMPLE
+    for turn, layouts in enumerate((replicated, *some_layouts)):
+        if turn > 1 and any(is_late for [is_late] in lockstep.share(time.process_time() > deadline)):
+            yield Verdict.TOO_SLOW, f"{len(some_layouts) + 1 - turn} layouts are left out"
+            return
+        verdict, seen = verdict_on(layouts)
+        if verdict is Verdict.RAISES and turn:
+            with dtensor_dispatch.enabled(corrections=False):
+                if verdict_on(layouts)[0] in (Verdict.RIGHT, Verdict.WRONG):
+                    verdict, seen = Verdict.WRONG, f"stock does not raise {seen}"
+        shapes = [(*x.shape, "".join(map(str, layout))) for x, layout in zip(tensors, layouts, strict=True)]
+        others = [x for x in (*sample.args, *sample.kwargs.items()) if not tensors_in(x)]
+        seen = GAVE_UP if verdict is Verdict.TOO_SLOW else " ".join(str(seen).split())[:200]
+        yield verdict, f"{tensors[0].dtype} {shapes} {others}: {seen}"
+        if verdict is Verdict.RAISES and not turn:  # torch has no rule for it
+            return
 
 
 def check_ops(mesh, choose, sample_count, layout_count):
@@ -160,12 +167,12 @@ def check_ops(mesh, choose, sample_count, layout_count):
     signal.signal(signal.SIGVTALRM, give_up)
     dtensor_dispatch.enable(strict=True)
     counts, faults = collections.Counter(), []
-    with Lockstep().watching() as lockstep:
+    with Lockstep().watching() as lockstep, inferring_once():
         for info in choose(op_db):
             for verdict, text in check_op(info, mesh, lockstep, sample_count, layout_count):
                 counts[verdict.name] += 1
                 if verdict in (Verdict.WRONG, Verdict.STRANDS):
                     faults.append(f"{verdict.name} {text}")
-                    if mesh.get_rank() == 0:
-                        print(faults[-1], flush=True)
+                if verdict in (Verdict.WRONG, Verdict.STRANDS, Verdict.TOO_SLOW) and mesh.get_rank() == 0:
+                    print(verdict.name, text, flush=True)
     return counts, faults

@@ -111,8 +111,8 @@ def observe(call, sample, layout, mesh, values):
 
 
 @contextlib.contextmanager
-def time_limit():
-    signal.setitimer(signal.ITIMER_VIRTUAL, STOCK_SECONDS)
+def time_limit(seconds=STOCK_SECONDS):
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
     try:
         yield
     finally:

@@ -27,4 +27,4 @@ def test_a_seeded_slice(mesh):
 @pytest.mark.slow
 @on_ranks(*MESHES, timeout=4 * 3600)
 def test_every_op(mesh):
-    conform(mesh, list, int(os.environ.get("CONFORMANCE_SAMPLES", "3")), layout_count=7)
+    conform(mesh, list, int(os.environ.get("CONFORMANCE_SAMPLES", "1")), layout_count=None)
