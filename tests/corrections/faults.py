@@ -162,6 +162,12 @@ FAULTS = {
         [(grid(4), ROWS), (integers(3, 0), WHOLE), (torch.ones(2), WHOLE)],
         versions=since("2.12"),
     ),
+    "copying integers to partial indices": Fault(
+        Kind.LOST_WRITE,
+        lambda x, index, rows: x.index_copy_(0, index, rows),
+        [(integers(1, 2, 3), WHOLE), (integers(2, 0), SUM), (integers(5, 7), WHOLE)],
+        versions=since("2.13"),
+    ),
     "running statistics": Fault(
         Kind.LOST_WRITE,
         normalise_batch,

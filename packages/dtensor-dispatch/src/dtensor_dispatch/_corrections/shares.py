@@ -1,4 +1,4 @@
-"""What the corrections of writes have in common: finding what an op writes to, and making a value partial again."""
+"""What corrections have in common: finding what an op writes to, and making a value partial without rounding it."""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from .. import _torch
-from .._torch import DTensorSpec, Partial, Placement, decisions
+from .._torch import DTensor, DTensorSpec, Partial, Placement, decisions
 from . import kinds
 
 NEUTRAL = {"sum": 0, "product": 1}
@@ -38,6 +38,21 @@ def neutral_term(spec: DTensorSpec, mesh_dims: Sequence[int]) -> int | None:
     coordinate = spec.mesh.get_coordinate() or ()
     others = [spec.placements[dim] for dim in mesh_dims if coordinate[dim] != 0]
     return next((term for op, term in NEUTRAL.items() if any(one.is_partial(op) for one in others)), None)
+
+
+def divided_along(given: DTensorSpec, wanted: DTensorSpec) -> list[int]:
+    """The mesh dimensions, even of one rank, along which torch would divide a value to make it a partial sum."""
+    pairs = enumerate(zip(given.placements, wanted.placements, strict=True))
+    return [dim for dim, (has, needs) in pairs if needs == Partial() != has]
+
+
+def moved_exactly(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
+    """In place of that division, one rank takes the value and the others zero."""
+    spec = decisions.placed(_torch.spec_of(tensor), placements)
+    dims = divided_along(_torch.spec_of(tensor), spec)
+    whole = decisions.moved(tensor, replicated(spec, dims).placements)
+    # A copy on every rank, since the op may write to it.
+    return decisions.wrap(own_share(_torch.local_of(whole), spec, dims).clone(), spec) if dims else whole
 
 
 def warn_of_lost_write(op: _torch.Op) -> None:

@@ -9,7 +9,7 @@ from .. import _torch
 from .._torch import DTensor, decisions
 from . import kinds
 from .decisions import Decision, Handled, Remedy
-from .shares import can_share_out, own_share, replicated, warn_of_lost_write, written_parameters
+from .shares import can_share_out, moved_exactly, own_share, replicated, warn_of_lost_write, written_parameters
 from .views import write_back_one
 
 
@@ -41,7 +41,7 @@ def _through_copies(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         if (placements := next(each)) is None or not isinstance(tensor, DTensor):
             return tensor
-        originals.append((tensor, decisions.moved(tensor, placements)))
+        originals.append((tensor, moved_exactly(tensor, placements)))
         return originals[-1][1]
 
     result = op(*decisions.tree_map_only(torch.Tensor, copy, args), **kwargs)
