@@ -16,7 +16,7 @@ def can_be(x, partial):
     """Whether it can be taken apart into such terms. Ops on those of a huge number round by more than we allow."""
     if x.dtype is torch.bool:
         return partial in (SUM, PRODUCT)  # as `any` and `all` give
-    if not x.dtype.is_signed or x.is_complex() or (x.isfinite() & (x.abs() > 1e4)).any():
+    if not x.dtype.is_signed or x.is_complex() or (x.isfinite() & (x.abs() >= 1e4)).any():
         return False
     if partial is NORM:
         return x.is_floating_point() and bool((x >= 0).all())

@@ -50,7 +50,8 @@ def set_up():
     signal.signal(signal.SIGVTALRM, give_up)
     dist.init_process_group("fake", rank=0, world_size=6, store=FakeStore())
     world = dist.init_device_mesh("cpu", (2, 3), mesh_dim_names=("two", "three"))
-    return {info.full_name: info for info in op_db}, [world["two"], world["three"]]
+    meshes = [world["two"], world["three"], dist.init_device_mesh("cpu", (6,))]  # six leave most samples a rank empty
+    return {info.full_name: info for info in op_db}, meshes
 
 
 def op_names():

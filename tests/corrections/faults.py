@@ -118,6 +118,12 @@ FAULTS = {
     "a threshold on maxima": Fault(
         Kind.PARTIAL, lambda x: F.threshold(x, 0.0, 9.0), [(grid(6), LARGEST)], versions=since("2.12")
     ),
+    "minima outside a function's domain": Fault(
+        Kind.PARTIAL,
+        torch.special.modified_bessel_k0,
+        [(torch.full((2,), -0.5), Partial("min"))],
+        versions=since("2.12"),
+    ),
     "a spectrum of maxima": Fault(Kind.PARTIAL, torch.fft.irfft, [(grid(4), LARGEST)], versions=since("2.12")),
     "pooling a sum of integers": Fault(
         Kind.PARTIAL,
@@ -152,6 +158,20 @@ FAULTS = {
         lambda a, b: torch.linalg.solve_triangular(a, b, upper=True),
         [(grid(3, 2, 2), WHOLE), (grid(3, 2, 1), ROWS)],
         versions=since("2.12"),
+    ),
+    "shuffling channels": Fault(
+        Kind.MISFIT,
+        lambda x: F.channel_shuffle(x, 4),
+        [(grid(2, 4, 2, 2), COLUMNS)],
+        versions=since("2.12"),
+        mesh_shape=(3,),
+    ),
+    "shuffling pixels": Fault(
+        Kind.MISFIT,
+        lambda x: F.pixel_shuffle(x, 2),
+        [(grid(1, 16, 2, 2), COLUMNS)],
+        versions=since("2.12"),
+        mesh_shape=(3,),
     ),
     "squeezing a short shard": Fault(Kind.MISFIT, torch.squeeze_copy, [(grid(3, 1, 2), ROWS)]),
     "filling a row": Fault(Kind.LOST_WRITE, fill_first_row, [(grid(4, 2), ROWS)]),
@@ -197,6 +217,14 @@ FAULTS = {
         [(grid(2, 2, 2, 2), ROWS)],
         mesh_shape=(3,),
         versions=since("2.14"),
+    ),
+    "normalising with a rank that has no channel": Fault(
+        Kind.EMPTY_SHARD,
+        normalise_batch,
+        [(grid(3, 4), COLUMNS), (torch.zeros(4), ROWS), (torch.ones(4), ROWS)],
+        versions=since("2.12"),
+        differentiate=True,
+        mesh_shape=(3,),
     ),
     "two lookups": Fault(
         Kind.SHARED_MASK, look_up_twice, [(grid(4, 2), ROWS), (integers(0, 3), WHOLE), (integers(2, 1), WHOLE)]

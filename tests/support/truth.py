@@ -26,7 +26,8 @@ class Verdict(enum.IntEnum):
     WRONG = 3
     WARNS = 4
     STRANDS = 5  # a rank waits in a collective
-    TOO_SLOW = 6
+    WARNS_AND_STRANDS = 6
+    TOO_SLOW = 7
 
 
 def term_of(value, placement, index, count):
@@ -94,8 +95,8 @@ def judge(lockstep, call, expected, values=True):
         warnings.simplefilter("always")
         verdict, seen = _attempt(lockstep, call)
     has_warned = any(issubclass(one.category, dtensor_dispatch.WrongResultWarning) for one in caught)
-    if verdict < Verdict.WARNS and any(warned for [warned] in lockstep.share(has_warned)):
-        return Verdict.WARNS, None
+    if verdict is not Verdict.TOO_SLOW and any(warned for [warned] in lockstep.share(has_warned)):
+        return Verdict.WARNS_AND_STRANDS if verdict is Verdict.STRANDS else Verdict.WARNS, None
     if verdict is Verdict.RIGHT:  # so far, and no rank has left, so the results can be gathered
         verdict, seen = _attempt(lockstep, functools.partial(difference, seen, expected, values))
     if verdict is Verdict.RIGHT and any(differs for [differs] in lockstep.share(seen is not None)):

@@ -46,6 +46,8 @@ def _needed(decision: Decision) -> Callable[[int, int], bool] | None:
             return None
     elif decision.name.startswith("_fft_"):  # MKL rejects an empty batch, or crashes
         return lambda dim, count: True
+    elif "batch_norm" in decision.name and decision.argument("training") is not False:  # the backward even crashes
+        return lambda dim, count: dim == min(1, count - 1)
     elif _ON_IMAGES.search(decision.name):
         with_batch = 5 if "3d" in decision.name else 4  # with fewer dimensions, there may be none
         return lambda dim, count: dim > 0 or count < with_batch

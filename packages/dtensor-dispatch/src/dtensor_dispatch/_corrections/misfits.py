@@ -46,7 +46,19 @@ def _squeezes_a_shard(decision: Decision, mesh_dim: int) -> bool:
     return named is None or dim in [one % spec.ndim for one in ([named] if isinstance(named, int) else named)]
 
 
+def _shuffles_part_of_a_group(decision: Decision, mesh_dim: int) -> bool:
+    """torch plans the views that the op decomposes to, and then runs the op itself on each shard."""
+    [spec] = decision.used
+    dim = sharded_dim(spec.placements[mesh_dim])
+    if decision.name == "channel_shuffle":
+        return dim == 1 and decision.argument("groups") != 1
+    group = decision.argument("upscale_factor") ** 2
+    return dim == spec.ndim - 3 and any(size % group for size in piece_sizes(spec, dim))
+
+
 _CHECKS = {
+    "channel_shuffle": _shuffles_part_of_a_group,
+    "pixel_shuffle": _shuffles_part_of_a_group,
     "gather": _gathers_from_other_rows,
     "linalg_solve_triangular": _solves_with_whole_batch,
     "squeeze_copy": _squeezes_a_shard,

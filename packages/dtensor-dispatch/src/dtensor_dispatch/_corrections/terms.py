@@ -9,8 +9,10 @@ from .._torch import DTensorSpec, Partial
 from .decisions import Decision, Remedy, Replicated, dtype_of, is_integral
 from .kinds import Kind
 
-# A larger operand may give a smaller result.
-_NOT_MONOTONIC = frozenset({"linalg_vector_norm", "norm", "_foreach_norm", "threshold"})
+# Over all numbers, they neither keep the order of their operands nor reverse it.
+_NOT_MONOTONIC = frozenset({"linalg_vector_norm", "norm", "_foreach_norm", "threshold"}) | {
+    f"special_{scaled}modified_bessel_k{order}" for scaled in ("", "scaled_") for order in (0, 1)
+}
 # Their rules take a partial norm for a partial sum.
 _SUMMING = frozenset({"sum", "nansum", "any"})
 
