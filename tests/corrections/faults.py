@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,7 @@ class Fault(NamedTuple):
     versions: tuple[str, ...] = ALL
     mesh_shape: tuple[int, ...] = (2,)
     warns: bool = False
-    compiles: bool = True  # on stock
+    compiles: bool = True
 
 
 def grid(*shape):
@@ -47,6 +48,12 @@ def look_up_twice(table, first, second):
 
 def normalise_batch(x, mean, variance):
     return F.batch_norm(x, mean, variance, training=True)
+
+
+def outer_product_with_own_seed(start, left, right):
+    """Forked ranks share a hash seed, unlike those that torchrun starts."""
+    with mock.patch.object(Partial, "__hash__", lambda _: 7 * torch.distributed.get_rank()):
+        return torch.addr(start, left, right)
 
 
 def add_in_lists(x, y):
@@ -173,6 +180,13 @@ FAULTS = {
         versions=since("2.12"),
         mesh_shape=(3,),
     ),
+    "two partial factors": Fault(
+        Kind.TIE,
+        outer_product_with_own_seed,
+        [(grid(2, 2), SUM), (grid(2), SUM), (grid(2).cos(), SUM)],
+        versions=since("2.12"),
+        compiles=False,
+    ),
     "squeezing a short shard": Fault(Kind.MISFIT, torch.squeeze_copy, [(grid(3, 1, 2), ROWS)]),
     "filling a row": Fault(Kind.LOST_WRITE, fill_first_row, [(grid(4, 2), ROWS)]),
     "assigning to rows": Fault(Kind.LOST_WRITE, assign_middle_rows, [(grid(4, 2), ROWS), (torch.ones(2, 2), WHOLE)]),
@@ -181,12 +195,6 @@ FAULTS = {
         lambda x, index, rows: x.index_copy_(0, index, rows),
         [(grid(4), ROWS), (integers(3, 0), WHOLE), (torch.ones(2), WHOLE)],
         versions=since("2.12"),
-    ),
-    "copying integers to partial indices": Fault(
-        Kind.LOST_WRITE,
-        lambda x, index, rows: x.index_copy_(0, index, rows),
-        [(integers(1, 2, 3), WHOLE), (integers(2, 0), SUM), (integers(5, 7), WHOLE)],
-        versions=since("2.13"),
     ),
     "running statistics": Fault(
         Kind.LOST_WRITE,

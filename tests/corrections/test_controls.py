@@ -139,6 +139,15 @@ def test_adding_to_a_count_sends_nothing_and_rounds_nothing(mesh):
     assert not issued and total.full_tensor().tolist() == [2**40 + 4, 12]
 
 
+@pytest.mark.skipif(RELEASE < (2, 12), reason="index_copy_ has no strategy")
+@on_ranks(2)
+def test_integers_that_are_written_through_a_partial_copy_stay_integers(mesh):
+    dtensor_dispatch.enable(strict=True)
+    x, rows = spread(integers(1, 2, 3), mesh, WHOLE), spread(integers(5, 7), mesh, WHOLE)
+    x.index_copy_(0, spread(integers(2, 0), mesh, SUM), rows)
+    assert x.placements == (WHOLE,) and x.to_local().tolist() == [7, 2, 5]
+
+
 @on_ranks(2)
 def test_calls_next_to_a_fault_stay_as_on_stock(mesh):
     def run():

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from unittest import mock
 
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -10,8 +11,10 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import dtensor_dispatch
+from dtensor_dispatch._corrections import ties
 from dtensor_dispatch._runtime import corrections
 from dtensor_dispatch._runtime.switch import state
+from dtensor_dispatch._torch import decisions
 
 RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
 GRID = torch.arange(16.0).view(4, 4)
@@ -42,8 +45,11 @@ def on_stock():
         state.installed.patches.undo()
     corrections.undo()
     _clear_sharding_prop_cache()
+    # Stock breaks some ties by the hash seed. To be compared with corrected calls, it breaks them as those do.
+    in_one_order = mock.patch.object(*decisions.CANDIDATES, ties.in_one_order(getattr(*decisions.CANDIDATES)))
     try:
-        yield
+        with in_one_order if corrected else contextlib.nullcontext():
+            yield
     finally:
         if corrected:
             corrections.apply()

@@ -23,6 +23,7 @@ from . import (
     misfits,
     partials,
     terms,
+    ties,
     views,
     whole_dims,
     writes,
@@ -49,6 +50,7 @@ def patches() -> Iterator[_torch.Patch]:
     yield *decisions.CACHED_DECIDE, decisions.new_cache(functools.partial(decide, _torch.propagator))
     yield *decisions.ON_MISS, _handling(getattr(*decisions.ON_MISS))
     yield *decisions.MERGE, gathers.merging_soundly(getattr(*decisions.MERGE))
+    yield *decisions.CANDIDATES, ties.in_one_order(getattr(*decisions.CANDIDATES))
     yield from _after_each_write(views.write_back)
     for owner, name in decisions.compile_cache_keys():
         yield owner, name, _marking(getattr(owner, name))

@@ -22,6 +22,7 @@ class Kind(enum.Enum):
     SPLIT = "a dimension that is sharded where the op needs all of it"
     DIVIDED_INTEGER = "an integer that is divided among the ranks"
     MISFIT = "shards that do not fit the op's other sizes"
+    TIE = "a tie that each rank breaks by its own hash seed"
 
 
 class Outcome(NamedTuple):

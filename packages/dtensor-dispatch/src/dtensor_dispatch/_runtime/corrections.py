@@ -1,5 +1,6 @@
 """Putting the corrections in place, and taking them away. This needs no native module."""
 
+import inspect
 from typing import Any
 
 from .._corrections import hooks
@@ -9,11 +10,16 @@ _attributes: list[tuple[object, str, object, Any]] = []  # owner, name, our valu
 _handlers: list[tuple[Any, object, Any]] = []
 
 
+def _held(owner: object, name: str) -> Any:
+    """Of a class, a static method as it is stored."""
+    return inspect.getattr_static(owner, name) if isinstance(owner, type) else getattr(owner, name)
+
+
 def apply() -> None:
     undo()
     try:
         for owner, name, value in list(hooks.patches()):
-            _attributes.append((owner, name, value, getattr(owner, name)))
+            _attributes.append((owner, name, value, _held(owner, name)))
             setattr(owner, name, value)
         for op, handler in list(hooks.handlers()):
             _handlers.append((op, handler, decisions.handlers.get(op)))
@@ -35,7 +41,7 @@ def undo() -> None:
             decisions.handlers.update({} if original is None else {op: original})
     while _attributes:
         owner, name, value, original = _attributes.pop()
-        if getattr(owner, name) is value:
+        if _held(owner, name) is value:
             setattr(owner, name, original)
         if not _attributes:
             decisions.clear_torchs_caches()  # the one that is now back, too

@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._functional_collectives import _are_we_tracing as is_tracing
+from torch.distributed.tensor._decompositions import DecompShardingStrategy
 from torch.distributed.tensor._op_schema import OutputSharding
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache as clear_torchs_caches
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
@@ -25,6 +26,7 @@ ON_MISS = (type(dispatcher), "_propagate_op_sharding_dispatch_slow_path")
 # And this at the end of each op that writes.
 AFTER_WRITE: Any = type(dispatcher)._dispatch_fast_path_python_tail
 MERGE = (redistribution, "_optimize_transform_infos")
+CANDIDATES = (DecompShardingStrategy, "_get_candidate_placements")  # a static method
 handlers: dict[Any, Callable[..., Any]] = dispatcher._custom_op_handlers
 read_number: Any = torch.ops.aten._local_scalar_dense.default
 

@@ -1,0 +1,29 @@
+"""Ops with no rule, whose strategies torch lists in the order of a set, and takes the first of the cheapest.
+
+The hash of a partial placement is that of a string, which differs between processes. So ranks could each reduce another
+operand.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from .. import _torch
+from . import kinds
+
+
+def in_one_order(list_candidates: Callable[[_torch.OpSchema], list[Any]]) -> Any:
+    @functools.wraps(list_candidates)
+    def call(schema: _torch.OpSchema) -> list[Any]:
+        candidates = list_candidates(schema)
+        if not any(isinstance(placement, _torch.Partial) for line in candidates for placement in line):
+            return candidates
+        kinds.note(kinds.Kind.TIE, schema.op)
+        return sorted(candidates, key=lambda line: list(map(_place_in_order, line)))
+
+    return staticmethod(call)
+
+
+def _place_in_order(placement: Any) -> tuple[bool, bool, str]:
+    """Shards, partials and then `Replicate`, as torch has them for many seeds."""
+    return placement == _torch.REPLICATE, isinstance(placement, _torch.Partial), repr(placement)
