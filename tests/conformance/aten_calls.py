@@ -13,6 +13,7 @@ from .shortcuts import sample_inputs
 
 MOST_SAMPLES = 120
 ADDING_A_DIM = ("stack", "unsqueeze", "select_backward", "diag_embed")
+NEEDING_SORTED_VALUES = ("aten::bucketize", "aten::searchsorted")
 
 
 def copied(values):
@@ -79,5 +80,5 @@ def variations(op, args, kwargs):
     call = tuple(map(from_the_end, names, args)), {name: from_the_end(name, value) for name, value in kwargs.items()}
     if sort_of(*call) != sort_of(args, kwargs) and "_fft_" not in op.name():  # which trust theirs, and may crash
         yield call
-    if any(x.is_floating_point() and (x < 0).any() for x in tensors):
+    if op._schema.name not in NEEDING_SORTED_VALUES and any(x.is_floating_point() and (x < 0).any() for x in tensors):
         yield tree_map_only(torch.Tensor, lambda x: x.abs() if x.is_floating_point() else x, args), kwargs

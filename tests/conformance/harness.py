@@ -112,11 +112,16 @@ def observe(call, sample, layout, mesh, values):
 
 @contextlib.contextmanager
 def time_limit(seconds=STOCK_SECONDS):
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    """The signal may come as torch enters or leaves a mode of fake tensors, which must not then stay on."""
+    depth = torch._C._len_torch_dispatch_stack()
+    with torch._C._PreserveDispatchKeyGuard(), torch.set_grad_enabled(torch.is_grad_enabled()):
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            while torch._C._len_torch_dispatch_stack() > depth:
+                torch._C._pop_torch_dispatch_stack(None)
 
 
 def check_op(index, sample_count, keep=lambda sample: True):

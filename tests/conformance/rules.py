@@ -84,7 +84,8 @@ def put_together(results, placement, like):
         terms = torch.stack(results)
         if type(placement) is not Partial:
             return [torch.linalg.vector_norm(terms, rules.norm_order(placement), 0)]
-        return [REDUCE[placement.reduce_op](terms, 0).to(terms.dtype)]
+        summable = terms.to(torch.complex64) if terms.dtype is torch.complex32 else terms
+        return [REDUCE[placement.reduce_op](summable, 0).to(terms.dtype)]
     except RuntimeError:  # the shapes differ, or the dtype has no such reduction
         return [None]
 

@@ -37,7 +37,7 @@ def term_of(value, placement, index, count):
         is_silent = is_elsewhere & (torch.arange(value.numel()).view(value.shape) % 3 > 0)
         return value & ~is_silent if placement.is_partial("sum") else value | is_silent
     if hasattr(placement, "norm_type"):
-        return value * torch.where(is_elsewhere, (0.36 / (count - 1)) ** 0.5, 0.8)
+        return value * torch.where(is_elsewhere, (0.36 / (count - 1)) ** 0.5, 0.8).to(value.dtype)
     if placement.is_partial("product"):
         return torch.full_like(value, -2 if index == 1 else 1) if index else value / -2
     if placement.is_partial("sum"):
