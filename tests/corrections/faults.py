@@ -146,7 +146,7 @@ FAULTS = {
         Kind.DIVIDED_INTEGER, lambda x: x + torch.tensor(3), [(integers(3, 5), SUM)]
     ),
     "adding to a list of counts": Fault(
-        Kind.DIVIDED_INTEGER, add_in_lists, [(integers(3, 5), SUM), (integers(1, 7), WHOLE)]
+        Kind.DIVIDED_INTEGER, add_in_lists, [(integers(3, 5), SUM), (integers(1, 7), WHOLE)], versions=since("2.12")
     ),
     "joining counts": Fault(
         Kind.DIVIDED_INTEGER,

@@ -92,7 +92,9 @@ def test_each_is_put_right_when_compiled(mesh):
         return torch.compile(lambda *operands: function(*operands), backend="aot_eager")
 
     dtensor_dispatch.enable(strict=True)
-    assert_put_right(verdicts(mesh, compiled, times=2, keep=lambda fault: fault.compiles))
+    right = verdicts(mesh, compiled, times=2, keep=lambda fault: fault.compiles and not fault.warns)
+    warned = verdicts(mesh, compiled, keep=lambda fault: fault.compiles and fault.warns)  # once, as it is traced
+    assert_put_right([*right, *warned])
 
 
 @on_ranks(*SHAPES)
