@@ -148,6 +148,15 @@ def test_integers_that_are_written_through_a_partial_copy_stay_integers(mesh):
     assert x.placements == (WHOLE,) and x.to_local().tolist() == [7, 2, 5]
 
 
+@pytest.mark.skipif(RELEASE < (2, 13), reason="index_add has no strategy")
+@on_ranks(2)
+def test_a_tie_is_not_broken_towards_a_partial_result_that_cannot_be_written_to(mesh):
+    dtensor_dispatch.enable(strict=True)
+    counts = spread(torch.zeros(2), mesh, WHOLE)
+    counts = counts.index_add(0, spread(integers(0, 0), mesh, SUM), spread(torch.ones(2), mesh, WHOLE))
+    assert counts.masked_fill_(counts == 0, 1).full_tensor().tolist() == [2, 1]
+
+
 @on_ranks(2)
 def test_calls_next_to_a_fault_stay_as_on_stock(mesh):
     def run():

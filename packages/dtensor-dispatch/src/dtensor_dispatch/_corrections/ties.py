@@ -25,5 +25,5 @@ def in_one_order(list_candidates: Callable[[_torch.OpSchema], list[Any]]) -> Any
 
 
 def _place_in_order(placement: Any) -> tuple[bool, bool, str]:
-    """Shards, partials and then `Replicate`, as torch has them for many seeds."""
-    return placement == _torch.REPLICATE, isinstance(placement, _torch.Partial), repr(placement)
+    """Shards, `Replicate` and then partials, since a write to a partial result may raise where some seeds run."""
+    return isinstance(placement, _torch.Partial), placement == _torch.REPLICATE, repr(placement)
