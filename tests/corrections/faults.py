@@ -56,6 +56,11 @@ def outer_product_with_own_seed(start, left, right):
         return torch.addr(start, left, right)
 
 
+@torch.inference_mode()
+def truncate_in_inference_mode(x):
+    return x.to(torch.int32)
+
+
 def add_in_lists(x, y):
     torch._foreach_add_([x], [y])
 
@@ -140,6 +145,9 @@ FAULTS = {
     ),
     "copying a sum to integers": Fault(
         Kind.PARTIAL, lambda x, y: x.copy_(y), [(integers(0, 0), SUM), (torch.tensor([0.75, 2.5]), SUM)]
+    ),
+    "casting a sum to integers": Fault(
+        Kind.PARTIAL, truncate_in_inference_mode, [(torch.tensor([0.75, 1.5]), SUM)], compiles=False
     ),
     "adding to a count": Fault(Kind.DIVIDED_INTEGER, torch.add, [(integers(3, 5), SUM), (integers(1, 7), WHOLE)]),
     "adding a plain scalar to a count": Fault(

@@ -158,13 +158,6 @@ def test_a_tie_is_not_broken_towards_a_partial_result_that_cannot_be_written_to(
 
 
 @on_ranks(2)
-def test_a_partial_sum_is_reduced_before_it_is_truncated_in_inference_mode(mesh):
-    dtensor_dispatch.enable(strict=True)
-    with torch.inference_mode():
-        assert spread(torch.tensor([0.75, 1.5]), mesh, SUM).to(torch.int32).full_tensor().tolist() == [0, 1]
-
-
-@on_ranks(2)
 def test_calls_next_to_a_fault_stay_as_on_stock(mesh):
     def run():
         flags, norms = spread(grid(8) > 0, mesh, SUM), torch.linalg.vector_norm(spread(grid(4, 3), mesh, ROWS), dim=0)
