@@ -40,6 +40,7 @@ class _State:
         self.verify = False
         self.wants_corrections = True
         self.corrects = False  # also when the loop cannot run
+        self.without_loop = False  # started where the loop cannot run, whether or not it corrects just now
         self.open_blocks = 0
         self.cache_limit = _DEFAULT_CACHE_LIMIT
         self.warned: set[str] = set()
@@ -62,7 +63,7 @@ def enable(strict: bool = False, *, verify: bool = False, corrections: bool | No
     """
     with state.lock:
         is_on = _try_to_start(strict, verify, corrections, stacklevel=3)
-        state.wanted = is_on or state.corrects
+        state.wanted = is_on or state.without_loop
         return is_on
 
 
@@ -91,7 +92,7 @@ def enabled(strict: bool = False, *, verify: bool = False, corrections: bool | N
             state.open_blocks -= 1
             if not state.open_blocks and not state.wanted:
                 _stop()
-            elif corrections is not None and (state.on or state.corrects):
+            elif corrections is not None and (state.on or state.without_loop):
                 _choose_corrections(before)
 
 
@@ -135,6 +136,7 @@ def _try_to_start(strict: bool, verify: bool, corrections: bool | None, stacklev
             raise
         if can_correct and _claim_process():  # or this rank would run other collectives than its peers
             _choose_corrections(corrections)
+            state.without_loop = True
         if error.cause not in state.warned:
             state.warned.add(error.cause)
             message = f"{error} Running on stock torch{', with corrections' if state.corrects else ''}."
@@ -173,7 +175,7 @@ def _set_corrections(on: bool) -> None:
 
 
 def _stop() -> None:
-    state.wants_corrections = True
+    state.wants_corrections, state.without_loop = True, False
     if state.installed is not None:
         try:
             state.installed.loop.switch(False, False)
