@@ -21,6 +21,7 @@ from . import (
     lookups,
     means,
     misfits,
+    outs,
     partials,
     terms,
     ties,
@@ -94,11 +95,19 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
         reviewers = _REVIEWERS if all(spec.mesh == decision.mesh for spec in specs) else [empty_shards.review]
         remedy = next(filter(None, (review(decision) for review in reviewers)), None)
         if isinstance(remedy, Restated):
-            again = decide(propagator, decisions.with_argument(schema, remedy.name, remedy.value, remedy.as_keyword))
+            restated = decisions.with_argument(schema, remedy.name, remedy.value, remedy.as_keyword)
+            try:
+                again = decide(propagator, restated)
+            except RuntimeError:  # no strategy suits an `out=`
+                if handled := outs.review(decision, remedy.kind):
+                    return _with_remedy(sharding, handled)
+                raise
             if again.output_spec == sharding.output_spec and Decision(schema, again).used == decision.used:
                 return sharding
             kinds.note(remedy.kind, schema.op)
             return again
+        if isinstance(remedy, Replicated) and (handled := outs.review(decision, remedy.kind)):
+            return _with_remedy(sharding, handled)
         if isinstance(remedy, Replicated):
             asked = decisions.with_specs(schema, list(_operands_for(decision, remedy)))
             kinds.note(remedy.kind, schema.op)

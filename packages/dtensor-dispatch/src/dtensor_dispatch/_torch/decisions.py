@@ -68,6 +68,11 @@ def with_argument(schema: OpSchema, name: str, value: Any, as_keyword: bool) -> 
     return OpSchema(schema.op, args, kwargs, schema_info=schema.schema_info)
 
 
+def is_keyed_by(schema: OpSchema, keyword: str) -> bool:
+    """Whether torch's caches tell calls apart by this argument."""
+    return keyword in (getattr(schema.schema_info, "static_kwargkey", None) or ())
+
+
 def redistributing(sharding: OutputSharding, given: OpSchema, asked: OpSchema) -> OutputSharding:
     """For the call `given`, a decision that was made for the operands of `asked`."""
     if sharding.needs_redistribute:
@@ -87,6 +92,12 @@ def moved(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
     if target is source:
         return tensor
     return wrap(redistribution.redistribute_local_tensor(tensor._local_tensor, source, target), target)
+
+
+def resize_out(out: DTensor, local: torch.Tensor, spec: DTensorSpec) -> None:
+    """As torch does to an `out=` that does not have the result's shape."""
+    out._local_tensor.resize_(local.shape).copy_(local)
+    out._spec = spec
 
 
 def has_default_order(spec: DTensorSpec) -> bool:
