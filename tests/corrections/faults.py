@@ -168,6 +168,13 @@ FAULTS = {
     "an index that is shorter than its source": Fault(
         Kind.MISFIT, lambda x, index: x.gather(0, index), [(grid(3, 6), COLUMNS), (integers([2, 0], [1, 1]), COLUMNS)]
     ),
+    "gathering into a sharded out": Fault(
+        Kind.MISFIT,
+        lambda x, index, out: torch.gather(x, 1, index, out=out),
+        [(grid(4, 2), ROWS), (integers([0], [1]), ROWS), (torch.zeros(2, 1), ROWS)],
+        versions=since("2.14"),
+        compiles=False,
+    ),
     "a batch of triangular systems": Fault(
         Kind.MISFIT,
         lambda a, b: torch.linalg.solve_triangular(a, b, upper=True),
@@ -223,7 +230,15 @@ FAULTS = {
         Kind.FLATTENED_GATHER, lambda x: x.softmax(0), [(grid(5, 2), ROWS, ROWS)], mesh_shape=(2, 2)
     ),
     "a maximum with an empty shard": Fault(Kind.EMPTY_SHARD, torch.max, [(grid(2, 2), ROWS)], mesh_shape=(3,)),
-    "its index": Fault(Kind.EMPTY_SHARD, torch.argmax, [(grid(2, 2), ROWS)], mesh_shape=(3,)),
+    "a maximum with an empty shard, into an out": Fault(
+        Kind.EMPTY_SHARD,
+        lambda x, out: torch.amax(x, 0, out=out),
+        [(grid(2, 4), ROWS), (torch.zeros(4), ROWS)],
+        versions=before("2.14"),
+        mesh_shape=(3,),
+        compiles=False,
+    ),
+    "the index of a maximum": Fault(Kind.EMPTY_SHARD, torch.argmax, [(grid(2, 2), ROWS)], mesh_shape=(3,)),
     "an infinity norm": Fault(
         Kind.EMPTY_SHARD, lambda x: torch.linalg.vector_norm(x, torch.inf), [(grid(2, 2), ROWS)], mesh_shape=(3,)
     ),

@@ -30,15 +30,22 @@ def filled_sum(mesh):
     return spread(grid(1), mesh, SUM).fill_(4).full_tensor().item()
 
 
+@pytest.mark.parametrize("has_compiler", [True, False])
 @on_ranks(2)
-def test_the_argument_holds_until_it_is_given_again(mesh):
+def test_the_argument_holds_until_it_is_given_again(mesh, has_compiler, tmp_path):
+    if not has_compiler:
+        os.environ.update(CXX="no-such-compiler", DTENSOR_DISPATCH_CACHE_DIR=str(tmp_path))
+        warnings.simplefilter("ignore", RuntimeWarning)
     assert filled_sum(mesh) == 8
-    dtensor_dispatch.enable(strict=True)
+    assert dtensor_dispatch.enable() == has_compiler
+    with dtensor_dispatch.enabled(corrections=False):
+        assert filled_sum(mesh) == 8
     assert filled_sum(mesh) == 4
     dtensor_dispatch.enable(corrections=False), dtensor_dispatch.enable()
-    assert filled_sum(mesh) == 8 and dtensor_dispatch.is_enabled()
+    assert filled_sum(mesh) == 8 and dtensor_dispatch.is_enabled() == has_compiler
     with dtensor_dispatch.enabled(corrections=True):
         assert filled_sum(mesh) == 4
+    dtensor_dispatch.enable()
     assert filled_sum(mesh) == 8
     dtensor_dispatch.disable(), dtensor_dispatch.enable()
     assert filled_sum(mesh) == 4
@@ -157,6 +164,28 @@ def test_a_tie_is_not_broken_towards_a_partial_result_that_cannot_be_written_to(
     assert counts.masked_fill_(counts == 0, 1).full_tensor().tolist() == [2, 1]
 
 
+@pytest.mark.skipif(RELEASE >= (2, 14), reason="eye_ rejects a sharded tensor")
+@on_ranks(2)
+def test_an_identity_matrix_does_not_take_the_layout_of_an_earlier_one(mesh):
+    dtensor_dispatch.enable(strict=True)
+    tall = spread(torch.zeros(6, 4), mesh, ROWS)
+    torch.nn.init.eye_(tall[1:5])
+    assert torch.equal(tall.full_tensor()[1:5], torch.eye(4))
+    for layout in (ROWS, WHOLE, COLUMNS):
+        square = torch.nn.init.eye_(spread(torch.zeros(4, 4), mesh, layout))
+        assert square.placements == (layout,) and torch.equal(square.full_tensor(), torch.eye(4))
+
+
+@on_ranks(2)
+def test_a_dynamic_graph_is_traced_again_only_where_a_size_needs_a_correction(mesh):
+    dtensor_dispatch.enable(strict=True)
+    pick = torch.compile(lambda x, index: x.gather(1, index), backend="aot_eager", dynamic=True)
+    for rows, picked, graphs in [(8, 8, 1), (12, 12, 1), (12, 6, 2), (20, 8, 2)]:
+        x, index = grid(rows, 3), torch.ones(picked, 7, dtype=torch.int64)
+        assert torch.equal(pick(spread(x, mesh, ROWS), spread(index, mesh, ROWS)).full_tensor(), x.gather(1, index))
+        assert counters["stats"]["unique_graphs"] == graphs
+
+
 @on_ranks(2)
 def test_calls_next_to_a_fault_stay_as_on_stock(mesh):
     def run():
@@ -166,6 +195,7 @@ def test_calls_next_to_a_fault_stay_as_on_stock(mesh):
             results = [
                 spread(grid(2), mesh, SUM) + spread(integers(1, 7), mesh, WHOLE),
                 spread(integers(3, 5), mesh, SUM).sum(),
+                spread(torch.tensor([2049.0, 7.3]).half(), mesh, SUM) + torch.tensor(3),
                 flags.view(2, 4),
                 torch.zeros_like(flags, dtype=torch.float32),
                 torch.stack([norms, norms]),

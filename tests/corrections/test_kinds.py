@@ -85,16 +85,25 @@ def test_each_is_put_right(mesh, way):
     assert dtensor_dispatch.stats().hits
 
 
+def compiled(function, **options):
+    torch._dynamo.reset()
+    return torch.compile(lambda *operands: function(*operands), backend="aot_eager", **options)
+
+
 @on_ranks(*SHAPES)
 def test_each_is_put_right_when_compiled(mesh):
-    def compiled(function):
-        torch._dynamo.reset()
-        return torch.compile(lambda *operands: function(*operands), backend="aot_eager")
-
     dtensor_dispatch.enable(strict=True)
     right = verdicts(mesh, compiled, times=2, keep=lambda fault: fault.compiles and not fault.warns)
     warned = verdicts(mesh, compiled, keep=lambda fault: fault.compiles and fault.warns)  # once, as it is traced
     assert_put_right([*right, *warned])
+
+
+@on_ranks(*SHAPES)
+def test_each_that_depends_on_sizes_is_put_right_when_they_are_symbols(mesh):
+    dtensor_dispatch.enable(strict=True)
+    by_size = kinds.Kind.MEAN, kinds.Kind.MISFIT, kinds.Kind.EMPTY_SHARD, kinds.Kind.FLATTENED_GATHER
+    dynamic = functools.partial(compiled, dynamic=True)
+    assert_put_right(verdicts(mesh, dynamic, keep=lambda fault: fault.compiles and fault.kind in by_size))
 
 
 @on_ranks(*SHAPES)

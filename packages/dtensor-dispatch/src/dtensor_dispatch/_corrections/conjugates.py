@@ -10,7 +10,7 @@ from .._torch import DTensor, decisions
 from . import kinds
 from .decisions import Decision, Handled, Remedy
 from .shares import written_parameters
-from .sizes import has_symbols, is_uneven
+from .sizes import is_uneven
 
 
 def review(decision: Decision) -> Remedy:
@@ -25,7 +25,7 @@ def review(decision: Decision) -> Remedy:
 
 def _is_complex_and_uneven(spec: _torch.DTensorSpec) -> bool:
     is_complex = spec.tensor_meta is not None and spec.tensor_meta.dtype.is_complex
-    return is_complex and not has_symbols(spec) and any(is_uneven(spec, dim) for dim in range(spec.ndim))
+    return is_complex and any(is_uneven(spec, dim) for dim in range(spec.ndim))
 
 
 def _resolving(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:

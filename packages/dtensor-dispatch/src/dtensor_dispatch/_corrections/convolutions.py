@@ -13,7 +13,7 @@ from .. import _torch
 from .._torch import REPLICATE, DTensor, DTensorSpec, Partial, Shard, decisions
 from . import kinds
 from .decisions import by_name
-from .sizes import has_symbols, piece_sizes, sharded_dim
+from .sizes import has_piece, has_symbols, piece_sizes, sharded_dim
 
 aten: Any = torch.ops.aten
 
@@ -63,7 +63,7 @@ def _ways(call: dict[str, Any]) -> list[dict[str, Any]] | None:
         return None
     if _suits_torch(call, data, [_torch.spec_of(tensors[name]) for name in tensors if name != "input"]):
         return None
-    splits_filters = call["groups"] == 1 and not call["transposed"] and 0 not in piece_sizes(filters, 0)
+    splits_filters = call["groups"] == 1 and not call["transposed"] and not has_piece(filters, 0, 0)
 
     def way(of_data: Any, of_filters: Any) -> dict[str, Any]:
         if of_data == _FIRST or (_cuts_image(call, data, of_data) and _has_windows_apart(call, data, of_data.dim)):
@@ -77,7 +77,7 @@ def _suits_torch(call: dict[str, Any], data: DTensorSpec, parameters: list[DTens
     mesh_dims = [dim for dim, size in enumerate(data.mesh.shape) if size > 1]
     if any(spec.placements[dim] != REPLICATE for spec in parameters for dim in mesh_dims):
         return False
-    if not has_symbols(data) and 0 in piece_sizes(data, 0):  # torch's rule then expects a gather that is not made
+    if has_piece(data, 0, 0):  # torch's rule then expects a gather that is not made
         return False
     cuts: list[Any] = [data.placements[dim] for dim in mesh_dims if data.placements[dim] not in (REPLICATE, _FIRST)]
     if cuts and not (all(_cuts_image(call, data, cut) for cut in cuts) and _rule_keeps_layout(call)):

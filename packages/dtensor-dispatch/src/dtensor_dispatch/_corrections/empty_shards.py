@@ -12,7 +12,7 @@ from .._torch import DTensor, DTensorSpec, decisions
 from . import kinds
 from .decisions import Decision, Remedy, Replicated
 from .shares import replicated
-from .sizes import has_symbols, is_uneven, piece_sizes, sharded_dim
+from .sizes import has_piece, has_symbols, holds, is_uneven, sharded_dim
 
 aten: Any = torch.ops.aten
 
@@ -60,13 +60,13 @@ def _needed(decision: Decision) -> Callable[[int, int], bool] | None:
 
 def _emptying(spec: DTensorSpec, is_needed: Callable[[int, int], bool] | None) -> set[int]:
     """The mesh dimensions that leave some rank without an element."""
-    if is_needed is None or has_symbols(spec):
+    if is_needed is None:
         return set()
     dims = enumerate(map(sharded_dim, spec.placements))
     return {
         mesh_dim
         for mesh_dim, dim in dims
-        if dim is not None and is_needed(dim, spec.ndim) and spec.shape[dim] and 0 in piece_sizes(spec, dim)
+        if dim is not None and is_needed(dim, spec.ndim) and holds(spec.shape[dim] != 0) and has_piece(spec, dim, 0)
     }
 
 

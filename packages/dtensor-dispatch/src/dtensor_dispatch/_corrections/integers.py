@@ -18,12 +18,20 @@ def review(decision: Decision) -> Remedy:
     # For a result in float32, the operand would be cast to that anyway.
     results = {dtype_of(spec) for spec in decision.outputs} - {torch.float32, torch.complex64}
     targets = [
-        used if divided_along(given, used) and any(map(is_integral, (dtype_of(given), *results))) else None
+        used if divided_along(given, used) and _spoils(given, results, decision) else None
         for given, used in zip(decision.given, decision.used, strict=True)
     ]
     if not results or not any(targets):
         return None
     return Handled(kinds.Kind.DIVIDED_INTEGER, functools.partial(_undivided, targets))
+
+
+def _spoils(operand: DTensorSpec, results: set[torch.dtype], decision: Decision) -> bool:
+    """A scalar in float32 does not change the dtype of a tensor in half precision."""
+    is_scalar = operand.ndim == 0 and all(spec.ndim for spec in decision.outputs)
+    if is_scalar and results <= {torch.float16, torch.bfloat16}:
+        return False
+    return any(map(is_integral, (dtype_of(operand), *results)))
 
 
 def _undivided(targets: list[DTensorSpec | None], op: _torch.Op, args: Any, kwargs: Any) -> Any:

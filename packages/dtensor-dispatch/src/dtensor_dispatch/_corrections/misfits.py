@@ -3,12 +3,12 @@
 from .._torch import DTensorSpec
 from .decisions import Decision, Remedy, Replicated
 from .kinds import Kind
-from .sizes import chunk_length, has_symbols, piece_sizes, sharded_dim
+from .sizes import chunk_length, has_piece, holds, piece_sizes, sharded_dim
 
 
 def review(decision: Decision) -> Remedy:
     check = _CHECKS.get(decision.name)
-    if check is None or any(map(has_symbols, decision.used)):
+    if check is None:
         return None
     found = [mesh_dim for mesh_dim in decision.mesh_dims() if check(decision, mesh_dim)]
     return Replicated(Kind.MISFIT, found) if found else None
@@ -18,11 +18,15 @@ def _gathers_from_other_rows(decision: Decision, mesh_dim: int) -> bool:
     """The index may be shorter than the source, and is then cut in other places."""
     source, index = decision.used
     dim = sharded_dim(source.placements[mesh_dim])
-    if dim is None or dim != sharded_dim(index.placements[mesh_dim]) or source.shape[dim] == index.shape[dim]:
+    if (
+        dim is None
+        or dim != sharded_dim(index.placements[mesh_dim])
+        or not holds(source.shape[dim] != index.shape[dim])
+    ):
         return False
     count = decision.mesh.size(mesh_dim)
-    is_cut_alike = chunk_length(source.shape[dim], count, 0) == chunk_length(index.shape[dim], count, 0)
-    return not is_cut_alike or _times_cut(source, dim) > 1
+    first_of_source, first_of_index = (chunk_length(spec.shape[dim], count, 0) for spec in (source, index))
+    return _times_cut(source, dim) > 1 or holds(first_of_source != first_of_index)
 
 
 def _times_cut(spec: DTensorSpec, dim: int) -> int:
@@ -34,16 +38,17 @@ def _solves_with_whole_batch(decision: Decision, mesh_dim: int) -> bool:
     for sharded, whole in (decision.used, decision.used[::-1]):
         dim = sharded_dim(sharded.placements[mesh_dim])
         if dim is not None and dim < sharded.ndim - 2 and whole.placements[mesh_dim].is_replicate():
-            return bool(sharded.ndim - dim <= whole.ndim and whole.shape[dim - sharded.ndim] != 1)
+            return sharded.ndim - dim <= whole.ndim and holds(whole.shape[dim - sharded.ndim] != 1)
     return False
 
 
 def _squeezes_a_shard(decision: Decision, mesh_dim: int) -> bool:
     [spec], named = decision.used, decision.argument("dim")
     dim = sharded_dim(spec.placements[mesh_dim])
-    if dim is None or spec.shape[dim] == 1 or 1 not in piece_sizes(spec, dim):
+    if dim is None or holds(spec.shape[dim] == 1):
         return False
-    return named is None or dim in [one % spec.ndim for one in ([named] if isinstance(named, int) else named)]
+    is_named = named is None or dim in [one % spec.ndim for one in ([named] if isinstance(named, int) else named)]
+    return is_named and has_piece(spec, dim, 1)
 
 
 def _shuffles_part_of_a_group(decision: Decision, mesh_dim: int) -> bool:
@@ -53,7 +58,7 @@ def _shuffles_part_of_a_group(decision: Decision, mesh_dim: int) -> bool:
     if decision.name == "channel_shuffle":
         return dim == 1 and decision.argument("groups") != 1
     group = decision.argument("upscale_factor") ** 2
-    return dim == spec.ndim - 3 and any(size % group for size in piece_sizes(spec, dim))
+    return dim == spec.ndim - 3 and any(holds(size % group != 0) for size in piece_sizes(spec, dim))
 
 
 _CHECKS = {

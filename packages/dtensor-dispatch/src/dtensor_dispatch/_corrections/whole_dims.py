@@ -10,7 +10,8 @@ from .._torch import DTensorSpec, decisions
 from . import kinds
 from .decisions import Decision, Handled, Remedy, Replicated, Restated
 from .shares import replicated
-from .sizes import has_symbols, sharded_dim
+from .sizes import holds, sharded_dim
+from .views import write_back_one
 from .writes import store
 
 # Their rules compare `dim` with the sharded dimension as it is given.
@@ -25,13 +26,19 @@ def review(decision: Decision) -> Remedy:
 def review_factory(decision: Decision) -> Remedy:
     """For `nn.init.eye_`, each rank would write a whole matrix in place of its shard."""
     out = decision.schema.kwargs_schema.get("out")
-    if decision.name != "eye" or not isinstance(out, DTensorSpec) or out.is_replicated() or has_symbols(out):
+    if decision.name != "eye" or not isinstance(out, DTensorSpec) or out.shape != decision.schema.args_schema:
         return None
-    return Handled(kinds.Kind.SPLIT, _own_part_of_eye) if out.shape == decision.schema.args_schema else None
+    # Otherwise torch would reuse its decision for a replicated matrix on a sharded one.
+    is_safe = out.is_replicated() and decisions.is_keyed_by(decision.schema, "out")
+    return None if is_safe else Handled(kinds.Kind.SPLIT, _own_part_of_eye)
 
 
 def _own_part_of_eye(op: _torch.Op, args: Any, kwargs: Any) -> Any:
     out = kwargs["out"]
+    if _torch.spec_of(out).is_replicated() or out.shape != args:
+        op(*args, out=_torch.local_of(out))
+        write_back_one(op, out)
+        return out
     spec = replicated(_torch.spec_of(out), range(out.device_mesh.ndim))
     whole = torch.eye(*args, dtype=out.dtype, device=_torch.local_of(out).device)
     store(op, out, decisions.wrap(whole, spec), kinds.Kind.SPLIT)
@@ -68,13 +75,11 @@ def _pooled_across_ranks(decision: Decision) -> Remedy:
 
 def _broadcast_from_one_rank(decision: Decision) -> Remedy:
     """A dimension of size 1 lies on one rank, which alone cannot give the others their parts of a result."""
-    if any(map(has_symbols, (*decision.used, *decision.results))):
-        return None
     found = [
         mesh_dim
         for mesh_dim in decision.mesh_dims()
-        if 1 in _sharded_sizes(decision.used, mesh_dim)
-        if min(_sharded_sizes(decision.results, mesh_dim), default=0) > 1
+        if any(holds(size == 1) for size in _sharded_sizes(decision.used, mesh_dim))
+        if (sizes := _sharded_sizes(decision.results, mesh_dim)) and all(holds(size > 1) for size in sizes)
     ]
     return Replicated(kinds.Kind.SPLIT, found) if found else None
 
