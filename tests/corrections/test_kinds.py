@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import io
 import json
 import os
@@ -104,6 +105,26 @@ def test_each_that_depends_on_sizes_is_put_right_when_they_are_symbols(mesh):
     by_size = kinds.Kind.MEAN, kinds.Kind.MISFIT, kinds.Kind.EMPTY_SHARD, kinds.Kind.FLATTENED_GATHER
     dynamic = functools.partial(compiled, dynamic=True)
     assert_put_right(verdicts(mesh, dynamic, keep=lambda fault: fault.compiles and fault.kind in by_size))
+
+
+@on_ranks(*SHAPES)
+def test_each_is_put_right_in_a_frame_that_dynamo_has_given_up_on(mesh):
+    def in_compiled_region(function):
+        def call(*operands):
+            return function(*operands)
+
+        for skipped in filter(inspect.isfunction, (call, inspect.unwrap(function))):
+            torch._dynamo.eval_frame.skip_code(skipped.__code__)
+        return torch.compile(call, backend="eager")
+
+    dtensor_dispatch.enable(strict=True)
+    assert_put_right(verdicts(mesh, in_compiled_region, times=2, keep=lambda fault: fault.compiles))
+    dtensor_dispatch.enable(corrections=False)
+    convolutions = verdicts(mesh, in_compiled_region, keep=lambda fault: fault.kind is kinds.Kind.CONVOLUTION)
+    assert all(verdict is not Verdict.RIGHT for _, _, verdict, _ in convolutions)  # these take torch's own path
+    seen = [code() for code in torch._dynamo.convert_frame.input_codes.seen]
+    ours = [code for code in seen if code and code.co_filename.startswith(dtensor_dispatch.__path__[0])]
+    assert not ours, ours
 
 
 @on_ranks(*SHAPES)

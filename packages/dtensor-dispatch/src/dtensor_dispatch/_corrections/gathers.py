@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _torch
+from .._torch.frames import hidden_from_dynamo
 from . import kinds
 from .sizes import chunk_lengths, sharded_dim
 
 
 def merging_soundly(merge: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    @hidden_from_dynamo
     @functools.wraps(merge)
     def call(changes: list[Any], mesh: _torch.DeviceMesh, *placements: Any) -> list[Any]:
         merged = merge(changes, mesh, *placements)

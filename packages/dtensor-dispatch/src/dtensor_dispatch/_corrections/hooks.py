@@ -11,6 +11,7 @@ from .. import _torch
 from .._planning import scope
 from .._planning.lru import Lru
 from .._torch import decisions, rules
+from .._torch.frames import hidden_from_dynamo
 from . import (
     conjugates,
     convolutions,
@@ -61,9 +62,10 @@ def handlers() -> Iterator[tuple[_torch.Op, Callable[..., Any]]]:
     """To go in front of those of torch's own."""
     for op, wrap in (convolutions.HANDLERS | empty_shards.HANDLERS).items():
         if op in decisions.handlers:
-            yield op, functools.partial(wrap, decisions.handlers[op])
+            yield op, functools.partial(hidden_from_dynamo(wrap), decisions.handlers[op])
     for op, wrap in partials.HANDLERS.items():
-        yield op, functools.partial(wrap, decisions.handlers.get(op, decisions.run_without_handler))
+        stock = decisions.handlers.get(op, decisions.run_without_handler)
+        yield op, functools.partial(hidden_from_dynamo(wrap), stock)
 
 
 def switch(on: bool) -> None:
@@ -78,6 +80,7 @@ def forget_decisions() -> None:
 
 
 def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @hidden_from_dynamo
     @functools.wraps(stock)
     def decide(propagator: Any, schema: _torch.OpSchema) -> Any:
         sharding = stock(propagator, schema)
@@ -137,6 +140,7 @@ def _operands_for(decision: Decision, remedy: Replicated) -> Iterator[_torch.DTe
 
 
 def _handling(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @hidden_from_dynamo
     @functools.wraps(stock)
     def on_miss(dispatcher: Any, op: Any, args: Any, kwargs: Any, call: Any, try_cache: bool) -> Any:
         may_cache = not decisions.is_tracing()
@@ -160,6 +164,7 @@ def _after_each_write(listener: Callable[[_torch.Op, Any, Any], None]) -> Iterat
     function = decisions.AFTER_WRITE
     stock = types.FunctionType(function.__code__, function.__globals__)
 
+    @hidden_from_dynamo
     def after_write(self: Any, op: Any, args: Any, kwargs: Any, *rest: Any, stock: Any, listener: Any) -> Any:
         result = stock(self, op, args, kwargs, *rest)
         listener(op, args, kwargs)

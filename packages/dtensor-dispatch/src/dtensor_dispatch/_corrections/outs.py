@@ -6,8 +6,6 @@ Asked to decide again, torch would shard the operands to suit `out`, and its cac
 import functools
 from typing import Any
 
-import torch
-
 from .. import _torch
 from .._torch import DTensor, DTensorSpec, decisions
 from .decisions import Decision, Handled

@@ -9,10 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _torch
+from .._torch.frames import hidden_from_dynamo
 from . import kinds
 
 
 def in_one_order(list_candidates: Callable[[_torch.OpSchema], list[Any]]) -> Any:
+    @hidden_from_dynamo
     @functools.wraps(list_candidates)
     def call(schema: _torch.OpSchema) -> list[Any]:
         candidates = list_candidates(schema)

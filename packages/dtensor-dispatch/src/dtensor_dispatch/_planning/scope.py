@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import _torch
 from .._torch import rules, strategies
+from .._torch.frames import hidden_from_dynamo
 from . import prices
 from .pruning import Expansion, Pruning, total_cost
 
@@ -57,6 +58,7 @@ def patches() -> Iterator[_torch.Patch]:
 
 
 def _bypassing(cached: Any, uncached: Callable[..., Any]) -> Callable[..., Any]:
+    @hidden_from_dynamo
     @functools.wraps(cached)
     def call(*args: Any, **kwargs: Any) -> Any:
         scope = _current.scope
@@ -81,6 +83,7 @@ def _path_finder(*args: Any, **kwargs: Any) -> Any:
 def _pruning(expand: Callable[..., Any]) -> Callable[..., Any]:
     """Removable once torch looks for the cheapest strategy without listing them all."""
 
+    @hidden_from_dynamo
     @functools.wraps(expand)
     def call(*args: Any, **options: Any) -> Any:
         pruning = _current.scope and _current.scope.pruning
@@ -95,6 +98,7 @@ def _pruning(expand: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _watching(choose: Callable[..., Any]) -> Callable[..., Any]:
+    @hidden_from_dynamo
     @functools.wraps(choose)
     def call(strategy: Any, *args: Any, **kwargs: Any) -> Any:
         chosen, scope = choose(strategy, *args, **kwargs), _current.scope

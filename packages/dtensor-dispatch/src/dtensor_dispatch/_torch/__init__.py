@@ -106,6 +106,7 @@ unsafe_view: Op = torch.ops.aten._unsafe_view.default
 linear: Any = torch._C._nn.linear
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 spec_of, local_of = operator.attrgetter("_spec"), operator.attrgetter("_local_tensor")
+schema_of: Callable[[Op], Any] = operator.attrgetter("_schema")
 REPLICATE = Replicate()
 COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
 _LAYOUT_NAMES = ("strided", "sparse_coo", "sparse_csr", "_mkldnn", "sparse_csc", "sparse_bsr", "sparse_bsc", "jagged")
@@ -220,10 +221,6 @@ def trace_like_stock_from_local(ours: Callable[..., Any], stock: Callable[..., A
 
 def places(owner: object, names: str) -> list[Place]:
     return [(owner, name) for name in names.split()]
-
-
-def schema_of(op: Op) -> Any:
-    return op._schema
 
 
 def all_op_names() -> list[str]:

@@ -1,0 +1,16 @@
+"""Keeping Dynamo out of our functions that torch calls."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_SKIP_WITH_CALLEES = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """An op may run eagerly in a compiled region. Dynamo passes over torch's frames there, but would compile ours."""
+    set_code_exec_strategy(function.__code__, _SKIP_WITH_CALLEES)
+    return function
