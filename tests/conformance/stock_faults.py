@@ -36,9 +36,15 @@ def _one_quantile(sample):
     return isinstance(sample.args[0], float)
 
 
+def _empty_or_one_column(sample):
+    """torch infers other strides for such a result than `zeros_like` gives its `out`."""
+    return sample.args[0].numel() == 0 or sample.args[0].shape[-1] == 1
+
+
 _FROM_2_13 = since("2.13")
 _STALE_SHAPE = "an in-place view leaves the old shape in stock's DTensor, if the placements stay the same"
 _CALLS_SQUEEZE = f"it calls squeeze_, and {_STALE_SHAPE}"
+_STALE_OUT = 'stock leaves the old spec in `out`, as the name of the overload has no "out"'
 
 _FAULTS = [
     Fault("squeeze", ("in-place",), _squeezes, _FROM_2_13, _STALE_SHAPE),
@@ -48,6 +54,7 @@ _FAULTS = [
     Fault("__rmatmul__", ("forward",), lambda s: _vector_by_matrix(s.args[0], s.input), _FROM_2_13, _CALLS_SQUEEZE),
     Fault("quantile", ("forward", "out"), _one_quantile, _FROM_2_13, _CALLS_SQUEEZE),
     Fault("nanquantile", ("forward", "backward", "out"), _one_quantile, _FROM_2_13, _CALLS_SQUEEZE),
+    Fault("linalg.solve", ("out",), _empty_or_one_column, ("2.13",), _STALE_OUT),
     Fault(
         "polar", ("backward",), lambda s: True, since("2.12"), "stock raises, as its cache cannot hash a complex number"
     ),
