@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import _dtensor_views, _guards, _torch, _wrapper
+from . import _async_inputs, _dtensor_views, _guards, _torch, _wrapper
 from ._graph import Generation, Graph, Unsupported, Usage, activity, clock
 
 _watching = threading.RLock()
@@ -63,7 +63,7 @@ def _compile(
     trace = _torch.current_trace()
     remakes_views = trace is not None and _torch.is_known_to_use_aot(compiler)
     with_views = _dtensor_views.take_out(graph_module) if remakes_views else None
-    with _runtime_wrappers() as seen:
+    with _runtime_wrappers() as seen, _async_inputs.keeping_gradients(example_inputs):
         stock = compile_graph(graph_module, example_inputs)
     if trace is None:
         return stock  # type: ignore[no-any-return]

@@ -75,6 +75,7 @@ from .tensors import (
     LOCAL_TENSOR,
     MESH_IS_A_VALUE,
     SPEC_HASH,
+    AsyncCollectiveTensor,
     DTensor,
     HigherOrderOperator,
     TensorGuards,
@@ -98,6 +99,7 @@ from .tensors import (
     without_autocast,
 )
 from .wrappers import (
+    FAKE_INPUT_FACTORY,
     RUNTIME_WRAPPER_FACTORY,
     OutputType,
     PlainTensorMeta,

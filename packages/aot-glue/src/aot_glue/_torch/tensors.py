@@ -9,7 +9,7 @@ import torch
 from .base import VERSION, C
 
 set_grad_enabled = C._set_grad_enabled
-increment_version = C._increment_version
+increment_version = torch.autograd.graph.increment_version
 view_replay_enabled, set_view_replay = C._is_view_replay_enabled, C._set_view_replay_enabled
 transforms_active = C._are_functorch_transforms_active
 without_autocast = C._DisableAutocast
@@ -35,6 +35,7 @@ def was_written(dtensor: Any) -> bool:
 
 
 DTensor: Any = importlib.import_module("torch.distributed.tensor").DTensor if torch.distributed.is_available() else None
+AsyncCollectiveTensor: Any = DTensor and torch.distributed._functional_collectives.AsyncCollectiveTensor
 new_dtensor: Any = getattr(torch.Tensor, "_dtensor__new__", None)
 LOCAL_TENSOR, SPEC_HASH = "_local_tensor", "_hash"
 spec_of, local_tensor_of = operator.attrgetter("_spec"), operator.attrgetter(LOCAL_TENSOR)

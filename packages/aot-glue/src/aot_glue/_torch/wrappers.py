@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch._dynamo.eval_frame import innermost_fn
-from torch._functorch import config
+from torch._functorch import aot_autograd, config
 from torch._functorch._aot_autograd import functional_utils, runtime_wrappers, schemas
 from torch._inductor.output_code import CompiledFxGraph
 
@@ -19,6 +19,7 @@ mark_dynamic: Any = getattr(
     runtime_wrappers, "mark_dynamo_propagated_dynamic_indices" if VERSION >= (2, 13) else "maybe_mark_dynamic_helper"
 )
 RUNTIME_WRAPPER_FACTORY = (runtime_wrappers, "_create_runtime_wrapper")
+FAKE_INPUT_FACTORY = (aot_autograd, "process_inputs")
 
 
 def runtime_wrapper_of(compiled: Any) -> tuple[Any, Sequence[Any]]:
