@@ -203,8 +203,8 @@ FAULTS = {
         compiles=False,
     ),
     "squeezing a short shard": Fault(Kind.MISFIT, torch.squeeze_copy, [(grid(3, 1, 2), ROWS)]),
-    "filling a row": Fault(Kind.LOST_WRITE, fill_first_row, [(grid(4, 2), ROWS)]),
-    "assigning to rows": Fault(Kind.LOST_WRITE, assign_middle_rows, [(grid(4, 2), ROWS), (torch.ones(2, 2), WHOLE)]),
+    "filling a row": Fault(Kind.COPIED_VIEW, fill_first_row, [(grid(4, 2), ROWS)]),
+    "assigning to rows": Fault(Kind.COPIED_VIEW, assign_middle_rows, [(grid(4, 2), ROWS), (torch.ones(2, 2), WHOLE)]),
     "copying to indices": Fault(
         Kind.LOST_WRITE,
         lambda x, index, rows: x.index_copy_(0, index, rows),

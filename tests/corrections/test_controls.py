@@ -91,7 +91,7 @@ def test_the_report_lists_what_applied(mesh):
         ("aten.fill_.Scalar", True),
         ("aten._local_scalar_dense.default", False),
     ]
-    assert "corrected  aten.fill_.Scalar: a partial tensor taken for its value" in text.getvalue()
+    assert "corrected  aten.fill_.Scalar: a partial tensor taken for its value [partial]" in text.getvalue()
 
 
 @on_ranks(2)

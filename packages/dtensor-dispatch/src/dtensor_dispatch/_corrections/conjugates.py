@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from .. import _torch
+from .._planning.ops.effects import written_parameters
 from .._torch import DTensor, decisions
 from . import kinds
 from .decisions import Decision, Handled, Remedy
-from .shares import written_parameters
 from .sizes import is_uneven
 
 

@@ -117,7 +117,9 @@ def _has_windows_apart(call: dict[str, Any], data: DTensorSpec, dim: int) -> boo
 def _can_swap_edges(call: dict[str, Any], data: DTensorSpec) -> bool:
     """torch finds the neighbours by global rank."""
     length, stride, padding, dilation = _window(call, data.ndim - 1)
-    is_world = data.mesh.ndim == 1 and decisions.ranks_of(data.mesh) == list(range(torch.distributed.get_world_size()))
+    is_world = data.mesh.ndim == 1 and decisions.members_of(data.mesh) == tuple(
+        range(torch.distributed.get_world_size())
+    )
     is_centred = (stride, dilation, length) == (1, 1, 2 * padding + 1)
     return is_world and is_centred and min(piece_sizes(data, data.ndim - 1)) >= padding
 

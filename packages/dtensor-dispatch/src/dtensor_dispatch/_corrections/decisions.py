@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _torch
+from .._planning.ops.effects import argument_of
 from .._torch import DTensorSpec, decisions
 from .kinds import Kind
 
@@ -34,9 +35,9 @@ class Restated(NamedTuple):
 class Handled(NamedTuple):
     """Run each such call in Python."""
 
-    kind: Kind
+    kind: Kind | None  # None for a repair of torch's dispatch
     handler: Handler
-    can_be_replayed: bool = False  # the loop knows when torch's decision holds
+    replayed_as: decisions.OutputSharding | None = None  # a decision from which the loop does what the handler would
 
 
 Remedy = Replicated | Restated | Handled | None
@@ -98,13 +99,6 @@ def dtype_of(spec: DTensorSpec) -> torch.dtype:
 
 def is_integral(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
-
-
-def argument_of(op: _torch.Op, args: Any, kwargs: Any, name: str) -> Any:
-    for position, parameter in enumerate(_torch.schema_of(op).arguments):
-        if parameter.name == name:
-            return args[position] if position < len(args) else kwargs.get(name, parameter.default_value)
-    return None
 
 
 def by_name(op: _torch.Op, args: Any, kwargs: Any) -> dict[str, Any]:

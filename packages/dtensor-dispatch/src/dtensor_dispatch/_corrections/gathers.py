@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _torch
 from .._torch.frames import hidden_from_dynamo
-from . import kinds
+from . import agreement, kinds
 from .sizes import chunk_lengths, sharded_dim
 
 
@@ -17,6 +17,9 @@ def merging_soundly(merge: Callable[..., list[Any]]) -> Callable[..., list[Any]]
     def call(changes: list[Any], mesh: _torch.DeviceMesh, *placements: Any) -> list[Any]:
         merged = merge(changes, mesh, *placements)
         if len(merged) == len(changes):
+            return merged
+        agreement.check(mesh)
+        if not kinds.is_on(kinds.Kind.FLATTENED_GATHER):
             return merged
         sound, place = [], 0
         for change in merged:

@@ -5,25 +5,28 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch.distributed as dist
-
 from .. import _torch
 from .._planning import scope
 from .._planning.lru import Lru
 from .._torch import decisions, rules
 from .._torch.frames import hidden_from_dynamo
 from . import (
+    agreement,
     conjugates,
     convolutions,
     empty_shards,
     gathers,
+    gradients,
+    graphs,
     integers,
+    keys,
     kinds,
     lookups,
     means,
     misfits,
     outs,
     partials,
+    results,
     terms,
     ties,
     views,
@@ -31,6 +34,7 @@ from . import (
     writes,
 )
 from .decisions import Decision, Handled, HandledSharding, Remedy, Replicated, Restated
+from .kinds import Kind
 from .shares import replicated
 
 # The first that objects to a decision has its way.
@@ -38,7 +42,9 @@ _REVIEWERS = [
     one.review
     for one in (partials, terms, whole_dims, misfits, empty_shards, means, writes, integers, lookups, conjugates)
 ]
-_REVISION = 2  # of what the corrections put in a traced graph
+# Those that leave the decision as it is.
+_RUNNERS = [writes.review, results.review, keys.review]
+_HANDLERS = {Kind.CONVOLUTION: convolutions, Kind.EMPTY_SHARD: empty_shards, Kind.PARTIAL: partials}
 
 _handled: Lru[HandledSharding] = Lru()  # torch does not cache these
 _handled.set_limit(1024)
@@ -53,23 +59,26 @@ def patches() -> Iterator[_torch.Patch]:
     yield *decisions.ON_MISS, _handling(getattr(*decisions.ON_MISS))
     yield *decisions.MERGE, gathers.merging_soundly(getattr(*decisions.MERGE))
     yield *decisions.CANDIDATES, ties.in_one_order(getattr(*decisions.CANDIDATES))
-    yield from _after_each_write(views.write_back)
-    for owner, name in decisions.compile_cache_keys():
-        yield owner, name, _marking(getattr(owner, name))
+    yield from _in_front_of(decisions.END_NAMED_WRITE, results.end_named_write)
+    yield from _in_front_of(decisions.WRAP, results.wrap)
+    for module in (views, keys, gradients, graphs):
+        yield from module.patches()
 
 
 def handlers() -> Iterator[tuple[_torch.Op, Callable[..., Any]]]:
     """To go in front of those of torch's own."""
-    for op, wrap in (convolutions.HANDLERS | empty_shards.HANDLERS).items():
-        if op in decisions.handlers:
-            yield op, functools.partial(hidden_from_dynamo(wrap), decisions.handlers[op])
-    for op, wrap in partials.HANDLERS.items():
-        stock = decisions.handlers.get(op, decisions.run_without_handler)
-        yield op, functools.partial(hidden_from_dynamo(wrap), stock)
+    for kind, module in _HANDLERS.items():
+        for op, ours in module.HANDLERS.items():
+            stock = decisions.handlers.get(op, decisions.run_without_handler if module is partials else None)
+            if stock is not None:
+                yield op, functools.partial(_handle, kind, ours, stock)
 
 
 def switch(on: bool) -> None:
     _switch.on = on
+    if not (on and Kind.COPIED_VIEW in kinds.chosen):
+        views.forget()
+    keys.forget()
     forget_decisions()
     decisions.clear_torchs_caches()
 
@@ -77,6 +86,20 @@ def switch(on: bool) -> None:
 def forget_decisions() -> None:
     _handled.clear()
     _handled_ops.clear()
+
+
+@hidden_from_dynamo
+def _handle(
+    kind: Kind, ours: Callable[..., Any], stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any
+) -> Any:
+    if _switch.on and isinstance(args[0], _torch.DTensor):
+        agreement.check(args[0].device_mesh)
+    return ours(stock, op, args, kwargs) if kinds.is_on(kind) else stock(op, args, kwargs)
+
+
+def _first_remedy(decision: Decision, reviewers: list[Callable[[Decision], Remedy]]) -> Remedy:
+    remedies = (review(decision) for review in reviewers)
+    return next((remedy for remedy in remedies if remedy and kinds.is_on(remedy.kind)), None)
 
 
 def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,15 +111,16 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
         if not _switch.on or rules.has_foreign_rule(schema.op):
             return sharding
         if not decision.given:
-            return _with_remedy(sharding, whole_dims.review_factory(decision))
+            return _with_remedy(sharding, _first_remedy(decision, [whole_dims.review_factory]))
+        agreement.check(decision.mesh)
         specs = decision.given + decision.results
         if any(spec.tensor_meta is None for spec in specs):
             return sharding
         if empty_shards.depends_on_sizes(decision):
             scope.depend_on_sizes()
         # The tensors of a list may lie on several meshes.
-        reviewers = _REVIEWERS if all(spec.mesh == decision.mesh for spec in specs) else [empty_shards.review]
-        remedy = next(filter(None, (review(decision) for review in reviewers)), None)
+        is_one_mesh = all(spec.mesh == decision.mesh for spec in specs)
+        remedy = _first_remedy(decision, [*_REVIEWERS, *_RUNNERS[1:]] if is_one_mesh else [empty_shards.review])
         if isinstance(remedy, Restated):
             restated = decisions.with_argument(schema, remedy.name, remedy.value, remedy.as_keyword)
             try:
@@ -116,7 +140,8 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
             kinds.note(remedy.kind, schema.op)
             sharding = stock(propagator, asked) if asked == schema else decide(propagator, asked)
             decision = Decision(schema, decisions.redistributing(sharding, schema, asked))
-            remedy, sharding = writes.review(decision) or getattr(sharding, "remedy", None), decision.sharding
+            remedy = _first_remedy(decision, _RUNNERS) or getattr(sharding, "remedy", None)
+            sharding = decision.sharding
         return _with_remedy(sharding, remedy)
 
     return decide
@@ -125,6 +150,7 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
 def _with_remedy(sharding: decisions.OutputSharding, remedy: Remedy) -> decisions.OutputSharding:
     if not isinstance(remedy, Handled):
         return sharding
+    sharding = remedy.replayed_as or sharding
     return HandledSharding(
         sharding.output_spec,
         sharding.redistribute_schema,
@@ -143,13 +169,15 @@ def _handling(stock: Callable[..., Any]) -> Callable[..., Any]:
     @hidden_from_dynamo
     @functools.wraps(stock)
     def on_miss(dispatcher: Any, op: Any, args: Any, kwargs: Any, call: Any, try_cache: bool) -> Any:
+        if _switch.on and keys.add_dtype(op):  # torch would keep this call's decision under the old key
+            return op(*args, **kwargs)
         may_cache = not decisions.is_tracing()
         sharding = _handled.get(call.schema) if op in _handled_ops and may_cache else None
         if sharding is None:
             sharding = stock(dispatcher, op, args, kwargs, call, try_cache)
             if not isinstance(sharding, HandledSharding):
                 return sharding
-            if may_cache and decisions.specs_in(call.schema.args_schema):  # a key leaves `out` out
+            if may_cache and not decisions.specs_in(call.schema.kwargs_schema):  # a key leaves `out` out
                 _handled_ops.add(op)
                 _handled.put(call.schema, sharding)
         if call.compute_mesh.get_coordinate() is None:  # a rank outside the mesh computes nothing
@@ -159,30 +187,16 @@ def _handling(stock: Callable[..., Any]) -> Callable[..., Any]:
     return on_miss
 
 
-def _after_each_write(listener: Callable[[_torch.Op, Any, Any], None]) -> Iterator[_torch.Patch]:
+def _in_front_of(function: Any, ours: Callable[..., Any]) -> Iterator[_torch.Patch]:
     """torch's C++ keeps the function itself, so it is the function's code that is replaced."""
-    function = decisions.AFTER_WRITE
-    stock = types.FunctionType(function.__code__, function.__globals__)
 
     @hidden_from_dynamo
-    def after_write(self: Any, op: Any, args: Any, kwargs: Any, *rest: Any, stock: Any, listener: Any) -> Any:
-        result = stock(self, op, args, kwargs, *rest)
-        listener(op, args, kwargs)
-        return result
+    def call(*args: Any, ours: Any, stock: Any) -> Any:
+        return ours(stock, *args)
 
-    yield function, "__kwdefaults__", {"stock": stock, "listener": listener}
-    yield function, "__code__", after_write.__code__
-
-
-def _marking(stock: Callable[..., None]) -> Callable[..., None]:
-    """A graph that was traced without the corrections must not be loaded with them, nor the other way round.
-
-    Nor may another rank load it, since some corrections trace which part is this rank's.
-    """
-
-    @functools.wraps(stock)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        stock(self, *args, **kwargs)
-        self.dtensor_corrections = _REVISION, dist.get_rank() if dist.is_initialized() else None
-
-    return init
+    yield (
+        function,
+        "__kwdefaults__",
+        {"ours": ours, "stock": types.FunctionType(function.__code__, function.__globals__)},
+    )
+    yield function, "__code__", call.__code__

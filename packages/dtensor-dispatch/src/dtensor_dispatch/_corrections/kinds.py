@@ -1,7 +1,10 @@
-"""The kinds of fault, and the record of which have come up. Importing this does not import torch."""
+"""The kinds of fault, which of them are corrected, and which have come up. Importing this does not import torch."""
 
+import contextlib
 import enum
+import threading
 import warnings
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .._errors import WrongResultWarning
@@ -14,6 +17,7 @@ class Kind(enum.Enum):
     MEAN = "a mean of each rank's mean"
     PARTIAL = "a partial tensor taken for its value"
     LOST_WRITE = "a write to a redistributed copy"
+    COPIED_VIEW = "a view that had to be redistributed"
     CONVOLUTION = "a convolution in a layout that its handler does not expect"
     FLATTENED_GATHER = "an uneven gather over a flattened mesh"
     EMPTY_SHARD = "an empty or short shard that makes only some ranks raise"
@@ -24,23 +28,62 @@ class Kind(enum.Enum):
     MISFIT = "shards that do not fit the op's other sizes"
     TIE = "a tie that each rank breaks by its own hash seed"
 
+    @property
+    def label(self) -> str:
+        """By which users turn it off."""
+        return self.name.lower()
+
 
 class Outcome(NamedTuple):
     corrected: bool  # rather than warned of
     line: str | None  # of the user's, the first time
 
 
+class _Rehearsal(threading.local):
+    needed: set[Kind | None] | None = None
+
+
+ALL = frozenset(Kind)
+chosen: frozenset[Kind] = frozenset()  # those that are corrected
 applied: dict[tuple[Kind, str], Outcome] = {}  # by kind and op
 _warned_at: set[tuple[Kind, str | None]] = set()
+_rehearsal = _Rehearsal()
 
 
-def note(kind: Kind, op: object) -> None:
-    if (kind, str(op)) not in applied:
+def labels(some: Iterable[Kind]) -> list[str]:
+    return sorted(kind.label for kind in some)
+
+
+def is_on(kind: Kind | None) -> bool:
+    """None stands for the repairs of torch's dispatch, which cannot be turned off."""
+    return kind is None or kind in chosen or is_rehearsing()
+
+
+def is_rehearsing() -> bool:
+    return _rehearsal.needed is not None
+
+
+@contextlib.contextmanager
+def rehearsing() -> Iterator[set[Kind | None]]:
+    """Have every correction on in this thread, and collect those that apply instead of reporting them."""
+    _rehearsal.needed = set()
+    try:
+        yield _rehearsal.needed
+    finally:
+        _rehearsal.needed = None
+
+
+def note(kind: Kind | None, op: object) -> None:
+    if _rehearsal.needed is not None:
+        _rehearsal.needed.add(kind)
+    elif kind is not None and (kind, str(op)) not in applied:
         applied[kind, str(op)] = Outcome(True, line_of(users_frame()[0]))
 
 
 def warn(kind: Kind, op: object, message: str) -> None:
     """Once for each line of the user's, whatever Python's filters have forgotten."""
+    if is_rehearsing():
+        return note(kind, op)
     frame, level = users_frame()
     line = line_of(frame)
     if applied.get((kind, str(op)), Outcome(True, None)).corrected:

@@ -1,61 +1,96 @@
-"""Lookups in a sharded table. torch caches one mask for all equal calls, and raises if two results need it at once."""
+"""Lookups in a sharded table.
+
+torch leaves the rows that other ranks own as garbage, and keeps a mask of them in the placement until the result is
+reduced. Equal calls share that placement, so a result may meet another's mask, or none. We zero the rows at once.
+"""
 
 import dataclasses
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
 from typing import Any
+
+import torch
 
 from .. import _torch
 from .._torch import DTensorSpec, decisions
 from . import kinds
-from .decisions import Decision, Handled, Remedy
-
-_MOST_KEPT = 64  # a result that is dropped before it is reduced holds its mask for good
+from .decisions import Decision, Handled, Remedy, Replicated
 
 
-class _WithFreeMask:
-    """Masks are used again, since each is another placement to torch's caches and to ours."""
+class _AppliedMask(decisions.MaskBuffer):
+    """It holds a mask only from the moment that the indices are made local until the rows have been looked up."""
 
-    def __init__(self, sharding: decisions.OutputSharding, masks: list[Any]) -> None:
-        self._choices = [(sharding, masks)]
+    def __init__(self, op: _torch.Op) -> None:
+        self.data = "applied"  # type: ignore[assignment]  # torch only asks whether there is any
+        self.op, self.thread, self.unreduced = op, threading.local(), 0
 
-    def __call__(self, op: _torch.Op, args: Any, kwargs: Any) -> Any:
-        sharding = next((one for one, masks in self._choices if not _torch.any_mask_in_use(masks)), None)
-        if sharding is None:
-            sharding, masks = _with_new_masks(*self._choices[0])
-            self._choices[_MOST_KEPT - 1 :] = []
-            self._choices.append((sharding, masks))
-            kinds.note(kinds.Kind.SHARED_MASK, op)
-        result = decisions.run_as_decided(op, args, decisions.describe_call(op, args, kwargs), sharding)
-        return _masked_now(result) if decisions.is_tracing() else result
+    def materialize_mask(self, mask: torch.Tensor) -> None:
+        self.thread.mask = mask
+        self._count(1)
+
+    def apply_mask(self, tensor: torch.Tensor) -> None:
+        pass
+
+    def release_mask(self) -> None:
+        self._count(-1)
+
+    def _count(self, change: int) -> None:
+        """For the report alone. Stock is right as long as each lookup is reduced once, before the next."""
+        if self.unreduced + change not in (0, 1):
+            kinds.note(kinds.Kind.SHARED_MASK, self.op)
+        self.unreduced = max(change, 0)
+
+    def __deepcopy__(self, memo: Any) -> "_AppliedMask":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a mask of torch's that hides nothing and is never used up, so that stock can load it."""
+        return decisions.MaskBuffer, (torch.tensor(False), 2**62)
 
 
-def _masked_now(result: Any) -> Any:
-    """As an ordinary partial sum, since a traced mask cannot leave its graph."""
-    spec, local = _torch.spec_of(result), _torch.local_of(result)
-    for mask in _masks_in([spec]):
-        mask.mask_buffer.apply_mask(local)
-        mask.mask_buffer.release_mask()
-    placements = [_torch.Partial() if type(one) is _torch.MaskPartial else one for one in spec.placements]
-    return decisions.wrap(local, decisions.placed(spec, placements))
+# As on stock, equal calls give equal placements, by which some rules choose a collective. No cache may change that.
+_masks: "weakref.WeakValueDictionary[Hashable, _AppliedMask]" = weakref.WeakValueDictionary()
 
 
 def review(decision: Decision) -> Remedy:
-    masks = _masks_in(decision.results)
-    if not masks or _masks_in(decision.given):
+    dims = [dim for spec in decision.results for dim, one in enumerate(spec.placements) if _is_mask(one)]
+    if not dims or any(_is_mask(one) for spec in decision.given for one in spec.placements):
         return None
-    return Handled(kinds.Kind.SHARED_MASK, _WithFreeMask(decision.sharding, masks), can_be_replayed=True)
-
-
-def _masks_in(specs: list[DTensorSpec]) -> list[Any]:
-    return [placement for spec in specs for placement in spec.placements if type(placement) is _torch.MaskPartial]
-
-
-def _with_new_masks(sharding: decisions.OutputSharding, masks: list[Any]) -> tuple[Any, list[Any]]:
-    new = {mask: _torch.MaskPartial(offset_shape=mask.offset_shape, offset_dim=mask.offset_dim) for mask in masks}
+    if len(dims) > 1:  # torch would work out each mask as if the table were cut only once
+        return Replicated(kinds.Kind.SHARED_MASK, dims[1:])
+    placement = decision.results[0].placements[dims[0]]
+    key = decision.op, repr([(spec.mesh.shape, spec.placements, spec.tensor_meta) for spec in decision.given])
+    applied = decisions.with_mask(placement, _masks.setdefault(key, _AppliedMask(decision.op)))
 
     def replaced(spec: DTensorSpec) -> DTensorSpec:
-        return decisions.placed(spec, [new.get(placement, placement) for placement in spec.placements])
+        return decisions.placed(spec, [applied if _is_mask(one) else one for one in spec.placements])
 
-    wanted: Any = sharding.redistribute_schema
-    wanted = decisions.with_specs(wanted, [replaced(spec) for spec in decisions.specs_in(wanted.args_schema)])
-    results = decisions.tree_map_only(DTensorSpec, replaced, sharding.output_spec)
-    return dataclasses.replace(sharding, output_spec=results, redistribute_schema=wanted), list(new.values())
+    wanted = decisions.with_specs(decision.sharding.redistribute_schema, [replaced(spec) for spec in decision.used])  # type: ignore[arg-type]
+    sharding = dataclasses.replace(
+        decision.sharding, output_spec=replaced(decision.results[0]), redistribute_schema=wanted
+    )
+
+    def look_up(op: _torch.Op, args: Any, kwargs: Any) -> Any:
+        result = decisions.run_as_decided(op, args, decisions.describe_call(op, args, kwargs), sharding)
+        spec, local = _torch.spec_of(result), _torch.local_of(result)
+        zero_foreign_rows([applied], local)
+        if not decisions.is_tracing():
+            return result
+        # An ordinary partial sum, since a graph cannot hold a mask's placement.
+        placements = [_torch.Partial() if _is_mask(one) else one for one in spec.placements]
+        return decisions.wrap(local, decisions.placed(spec, placements))
+
+    return Handled(kinds.Kind.SHARED_MASK, look_up, replayed_as=sharding)
+
+
+def zero_foreign_rows(placements: Sequence[Any], rows: torch.Tensor) -> None:
+    """Call this on the local result of a lookup."""
+    for buffer in (placement.mask_buffer for placement in placements):
+        if type(buffer) is _AppliedMask:
+            mask = vars(buffer.thread).pop("mask")
+            rows.masked_fill_(mask if mask.ndim == rows.ndim else mask.unsqueeze(-1), 0)
+
+
+def _is_mask(placement: Any) -> bool:
+    return type(placement) is _torch.MaskPartial

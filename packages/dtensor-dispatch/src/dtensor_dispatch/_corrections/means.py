@@ -1,4 +1,8 @@
-"""Losses that torch reduces as the mean of each rank's mean, which is wrong when ranks have other shares."""
+"""Losses that torch reduces as the mean of each rank's mean, which is wrong when ranks have other shares.
+
+Each rank still takes its own mean, and scales it by its share. A sum, or a division by the whole count, could leave the
+range of half precision.
+"""
 
 import functools
 import math
@@ -7,12 +11,14 @@ from typing import Any
 import torch
 
 from .. import _torch
-from .._torch import REPLICATE, DTensor, Partial, decisions
-from . import kinds
+from .._planning.ops.effects import written_parameters
+from .._torch import REPLICATE, DTensorSpec, Partial, decisions
+from . import kinds, outs
 from .decisions import Decision, Handled, Remedy, Replicated, by_name
+from .shares import replicated
 from .sizes import is_uneven, sharded_dim
 
-_MEAN, _SUM = 1, 2  # as ops take `reduction`
+_MEAN = 1  # as ops take `reduction`
 _WEIGHTED = frozenset({"nll_loss_forward", "nll_loss2d_forward"})  # they also return the weight of their targets
 
 
@@ -24,10 +30,10 @@ def review(decision: Decision) -> Remedy:
         return None
     averaged = [dim for dim in split if any(spec.placements[dim].is_partial("avg") for spec in decision.results)]
     if decision.name in _WEIGHTED:
-        return Handled(kinds.Kind.MEAN, functools.partial(_weighted, decision.sharding)) if averaged else None
+        return _handled(decision, _weighted, averaged) if averaged else None
     is_mean_loss = decision.argument("reduction") == _MEAN
     if is_mean_loss and decision.name.endswith("_backward") and decision.argument("total_weight") is None:
-        return Handled(kinds.Kind.MEAN, _gradient_of_sum)  # the local op would divide by this rank's count
+        return _handled(decision, _gradient)  # the local op divides by this rank's count
     uneven = [
         dim
         for dim in averaged
@@ -36,41 +42,63 @@ def review(decision: Decision) -> Remedy:
     ]
     if not uneven:
         return None
-    return Handled(kinds.Kind.MEAN, _from_sum) if is_mean_loss else Replicated(kinds.Kind.MEAN, uneven)
+    return _handled(decision, _loss, averaged) if is_mean_loss else Replicated(kinds.Kind.MEAN, uneven)
 
 
-def _count(call: dict[str, Any]) -> Any:
-    return math.prod(torch.broadcast_shapes(call["self"].shape, call["target"].shape))
+def _handled(decision: Decision, handler: Any, *details: Any) -> Remedy:
+    if written_parameters(decision.op):
+        return outs.review(decision, kinds.Kind.MEAN)
+    return Handled(kinds.Kind.MEAN, functools.partial(handler, decision.sharding, *details))
 
 
-def _summing(op: _torch.Op, call: dict[str, Any]) -> Any:
+def _local_call(sharding: Any, op: _torch.Op, args: Any, kwargs: Any) -> dict[str, Any]:
     kinds.note(kinds.Kind.MEAN, op)
-    parameters = [one for one in _torch.schema_of(op).arguments if not one.kwarg_only]
-    call = call | {"reduction": _SUM}
-    positional = [call.pop(one.name, one.default_value) for one in parameters]
-    return op(*positional, **call)
+    return by_name(op, *decisions.local_arguments(op, args, kwargs, sharding))
 
 
-def _from_sum(op: _torch.Op, args: Any, kwargs: Any) -> Any:
-    call = by_name(op, args, kwargs)
-    return _summing(op, call) / _count(call)
+def _run(op: _torch.Op, call: dict[str, Any]) -> Any:
+    return op(*call.values())  # none of these ops has a keyword-only parameter
 
 
-def _gradient_of_sum(op: _torch.Op, args: Any, kwargs: Any) -> Any:
-    call = by_name(op, args, kwargs)
-    return _summing(op, call | {"grad_output": call["grad_output"] / _count(call)})
+def _counts(local: dict[str, Any], whole: dict[str, Any]) -> tuple[Any, ...]:
+    return tuple(math.prod(torch.broadcast_shapes(call["self"].shape, call["target"].shape)) for call in (local, whole))
 
 
-def _weighted(sharding: decisions.OutputSharding, op: _torch.Op, args: Any, kwargs: Any) -> Any:
-    """Scale each rank's mean by its share of the weight. If the shares are equal, that is by exactly 1."""
-    loss, weight = decisions.run_as_decided(op, args, decisions.describe_call(op, args, kwargs), sharding)
-    own = _torch.local_of(weight).to(torch.promote_types(weight.dtype, torch.float32))
-    averaged = [placement.is_partial("avg") for placement in loss.placements]
-    terms = DTensor.from_local(own, loss.device_mesh, [Partial() if each else REPLICATE for each in averaged])
-    total = _torch.local_of(decisions.moved(terms, [REPLICATE] * len(averaged)))
-    share = own * math.prod(size for size, each in zip(loss.device_mesh.shape, averaged, strict=True) if each) / total
-    local = _torch.local_of(loss)
+def _loss(sharding: Any, averaged: list[int], op: _torch.Op, args: Any, kwargs: Any) -> Any:
+    call = _local_call(sharding, op, args, kwargs)
+    own, total = _counts(call, by_name(op, args, kwargs))
+    mean, spec = _run(op, call), sharding.output_spec
+    placements = [Partial() if dim in averaged else one for dim, one in enumerate(spec.placements)]
+    return decisions.wrap(
+        torch.zeros_like(mean) if own == 0 else mean * (own / total), decisions.placed(spec, placements)
+    )
+
+
+def _gradient(sharding: Any, op: _torch.Op, args: Any, kwargs: Any) -> Any:
+    call = _local_call(sharding, op, args, kwargs)
+    own, total = _counts(call, by_name(op, args, kwargs))
+    scaled = call["grad_output"] * (own / torch.sym_max(total, 1))
+    return decisions.wrap(_run(op, call | {"grad_output": scaled}), sharding.output_spec)
+
+
+def _weighted(sharding: Any, averaged: list[int], op: _torch.Op, args: Any, kwargs: Any) -> Any:
+    """Equal shares scale by exactly 1. The total weight is returned whole, so the backward need not reduce it again."""
+    call = _local_call(sharding, op, args, kwargs)
+    mean, weight = _run(op, call)
+    own = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    if weight.dtype is torch.float16:  # which cannot count past 65,504
+        own = torch.where(own.isinf(), _weight_in_float32(call), own)
+    loss_spec, weight_spec = sharding.output_spec
+    terms = DTensorSpec(weight_spec.mesh, weight_spec.placements, _torch.TensorMeta(own.shape, (), own.dtype))
+    total = decisions.moved_local(own, terms, replicated(terms, range(terms.mesh.ndim)))
+    share = own * math.prod(terms.mesh.size(dim) for dim in averaged) / total
     # The mean of no targets is NaN, which stays only if no rank has any.
-    scaled = torch.where(share == 0, 0, local * share).to(local.dtype)
-    kinds.note(kinds.Kind.MEAN, op)
-    return decisions.wrap(scaled, _torch.spec_of(loss)), weight
+    scaled = torch.where(share == 0, 0, mean * share).to(mean.dtype)
+    whole = decisions.placed(weight_spec, [REPLICATE] * terms.mesh.ndim)
+    return decisions.wrap(scaled, loss_spec), decisions.wrap(total.to(weight.dtype), whole)
+
+
+def _weight_in_float32(call: dict[str, Any]) -> Any:
+    counted = call["target"] != call["ignore_index"]
+    each = counted if call["weight"] is None else call["weight"][call["target"] * counted] * counted
+    return each.sum(dtype=torch.float32)

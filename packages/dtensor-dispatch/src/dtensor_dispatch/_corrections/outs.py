@@ -7,10 +7,11 @@ import functools
 from typing import Any
 
 from .. import _torch
+from .._planning.ops.effects import written_parameters
 from .._torch import DTensor, DTensorSpec, decisions
 from .decisions import Decision, Handled
 from .kinds import Kind
-from .shares import replicated, written_parameters
+from .shares import replicated
 from .writes import store
 
 

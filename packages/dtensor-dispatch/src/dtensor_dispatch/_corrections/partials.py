@@ -10,7 +10,7 @@ from .._torch import DTensor, decisions
 from . import kinds
 from .decisions import Decision, Handled, Remedy, Replicated
 from .shares import NEUTRAL, neutral_term, replicated
-from .views import write_back_one
+from .views import after_write_to
 
 _FILLS = (torch.ops.aten.fill_.Scalar, torch.ops.aten.fill.Scalar)
 
@@ -56,7 +56,7 @@ def _fill_once(op: _torch.Op, args: Any, kwargs: Any) -> Any:
     kinds.note(kinds.Kind.PARTIAL, op)
     if not _torch.schema_of(op).is_mutable:
         return decisions.wrap(local, spec)
-    write_back_one(op, tensor)
+    after_write_to(op, tensor)
     return tensor
 
 

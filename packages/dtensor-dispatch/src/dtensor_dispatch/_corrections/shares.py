@@ -1,6 +1,5 @@
-"""What corrections have in common: finding what an op writes to, and making a value partial without rounding it."""
+"""What corrections have in common: making a value partial without rounding it."""
 
-import functools
 from collections.abc import Collection, Sequence
 
 import torch
@@ -10,12 +9,6 @@ from .._torch import DTensor, DTensorSpec, Partial, Placement, decisions
 from . import kinds
 
 NEUTRAL = {"sum": 0, "product": 1}
-
-
-@functools.cache
-def written_parameters(op: _torch.Op) -> tuple[tuple[int, str], ...]:
-    parameters = enumerate(_torch.schema_of(op).arguments)
-    return tuple((position, one.name) for position, one in parameters if one.alias_info and one.alias_info.is_write)
 
 
 def replicated(spec: DTensorSpec, mesh_dims: Collection[int]) -> DTensorSpec:
@@ -30,7 +23,19 @@ def can_share_out(placement: Placement) -> bool:
 def own_share(value: torch.Tensor, spec: DTensorSpec, mesh_dims: Sequence[int]) -> torch.Tensor:
     """This rank's term of a value that all ranks have. The first takes all of a sum, which is exact for any dtype."""
     neutral = neutral_term(spec, mesh_dims)
-    return value if neutral is None else torch.full_like(value, neutral)
+    return value if neutral is None else value.new_full((), neutral).expand_as(value)
+
+
+def shared_out_dims(has: DTensorSpec, needs: DTensorSpec) -> list[int]:
+    """The mesh dimensions along which a whole value must become a partial one."""
+    pairs = enumerate(zip(has.placements, needs.placements, strict=True))
+    return [dim for dim, (given, wanted) in pairs if wanted.is_partial() and given != wanted]
+
+
+def term_for(wanted: DTensorSpec, local: torch.Tensor, given: DTensorSpec) -> torch.Tensor:
+    """Redistribute without rounding. The result is only to be read."""
+    dims = shared_out_dims(given, wanted)
+    return own_share(decisions.moved_local(local, given, replicated(wanted, dims)), wanted, dims)
 
 
 def neutral_term(spec: DTensorSpec, mesh_dims: Sequence[int]) -> int | None:
@@ -51,13 +56,15 @@ def moved_exactly(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
     spec = decisions.placed(_torch.spec_of(tensor), placements)
     dims = divided_along(_torch.spec_of(tensor), spec)
     whole = decisions.moved(tensor, replicated(spec, dims).placements)
-    # A copy on every rank, since the op may write to it.
-    return decisions.wrap(own_share(_torch.local_of(whole), spec, dims).clone(), spec) if dims else whole
+    if not dims:
+        return whole
+    local = _torch.local_of(whole)  # copied on every rank, since the op may write to it
+    return decisions.wrap(torch.empty_like(local).copy_(own_share(local, spec, dims)), spec)
 
 
-def warn_of_lost_write(op: _torch.Op) -> None:
+def warn_of_lost_write(op: _torch.Op, kind: kinds.Kind = kinds.Kind.LOST_WRITE) -> None:
     message = (
         f"{op} writes to a redistributed copy of a DTensor, so the DTensor does not change. "
         "Redistribute it to Replicate() first, or use an op that is not in place."
     )
-    kinds.warn(kinds.Kind.LOST_WRITE, op, message)
+    kinds.warn(kind, op, message)

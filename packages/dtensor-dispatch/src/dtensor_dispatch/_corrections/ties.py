@@ -18,7 +18,9 @@ def in_one_order(list_candidates: Callable[[_torch.OpSchema], list[Any]]) -> Any
     @functools.wraps(list_candidates)
     def call(schema: _torch.OpSchema) -> list[Any]:
         candidates = list_candidates(schema)
-        if not any(isinstance(placement, _torch.Partial) for line in candidates for placement in line):
+        if not kinds.is_on(kinds.Kind.TIE) or not any(
+            isinstance(placement, _torch.Partial) for line in candidates for placement in line
+        ):
             return candidates
         kinds.note(kinds.Kind.TIE, schema.op)
         return sorted(candidates, key=lambda line: list(map(_place_in_order, line)))

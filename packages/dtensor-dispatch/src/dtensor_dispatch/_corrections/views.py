@@ -1,110 +1,146 @@
-"""Writes through a view that is really a copy, as is `x[0]` of a DTensor whose rows are sharded.
+"""Noticing the calls that make, write to and read a view that had to be redistributed. `copies.py` does the rest."""
 
-Each rank puts back the part that it owns, without communication, since other ranks may not make the write.
-"""
-
+import functools
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from .. import _torch
-from .._torch import DTensor, decisions
-from . import kinds
-from .shares import can_share_out, own_share, warn_of_lost_write, written_parameters
-from .sizes import has_symbols, sharded_dim
+from .._core import Layout
+from .._planning import specs
+from .._planning.ops.effects import written_in
+from .._torch import DTensor, DTensorSpec, decisions, storages
+from .._torch.frames import hidden_from_dynamo
+from . import copies, kinds
+from .decisions import dtype_of
+
+_slot: Any = inspect.getattr_static(*storages.LOCAL_TENSOR)
 
 
-def write_back(op: _torch.Op, args: Any, kwargs: Any) -> None:
-    """Call this once the op has run."""
-    for position, name in written_parameters(op):
+class _Seen:
+    """Until these happen, nothing pays for them."""
+
+    copy = False
+    stale_copy = False
+
+
+def patches() -> Iterator[_torch.Patch]:
+    yield *storages.REDISTRIBUTE_OPERANDS, staticmethod(_noting_copies(getattr(*storages.REDISTRIBUTE_OPERANDS)))
+    yield *storages.INCREMENT_VERSION, _counting_as_write(getattr(*storages.INCREMENT_VERSION))
+
+
+def forget() -> None:
+    copies.real.clear()
+    if _Seen.stale_copy:
+        setattr(*storages.LOCAL_TENSOR, _slot)
+    _Seen.copy = _Seen.stale_copy = False
+
+
+def note_replayed_copy(op: _torch.Op, args: list[Any], made: torch.Tensor, layout: Layout) -> None:
+    source = _torch.spec_of(args[0])
+    _note_copy(op, args, _slot.__get__(args[0]), source, made, specs.in_layout(source, layout))
+
+
+def _noting_copies(stock: Callable[..., None]) -> Callable[..., None]:
+    @hidden_from_dynamo
+    @functools.wraps(stock)
+    def redistribute_operands(call: Any, wanted: _torch.OpSchema, *rest: Any) -> None:
+        given = call.local_args
+        stock(call, wanted, *rest)
+        if storages.is_view_op(wanted.op) and (made := call.local_args[0]) is not given[0]:
+            source, target = call.flat_args_schema[0], decisions.specs_in(wanted.args_schema)[0]
+            if type(made) is torch.Tensor and made.is_inference() and not given[0].is_inference():
+                with torch.inference_mode(False), storages.unseen(False):  # or its views could not share a version
+                    made = storages.geometry_of(made).over(made.untyped_storage())
+                call.local_args = (made, *call.local_args[1:])
+            _note_copy(wanted.op, given, given[0], source, made, target)
+
+    return redistribute_operands
+
+
+def _note_copy(op: _torch.Op, args: Any, base: Any, source: DTensorSpec, made: Any, target: DTensorSpec) -> None:
+    base, made = storages.without_async(base), storages.without_async(made)
+    records = copies.records_for(made) if kinds.is_on(kinds.Kind.COPIED_VIEW) else None
+    if records is None or copies.records_for(base) is not records or not _gives_a_view(op, source, args):
+        return
+    copy = copies.Copy(op, base, source, made, target)
+    if copy.address != copy.base_address:
+        records.add(copy, made)
+        _Seen.copy = True
+
+
+def _gives_a_view(op: _torch.Op, spec: DTensorSpec, args: Any) -> bool:
+    """Under inference mode an op such as `reshape` arrives whole, and on a plain tensor it may copy."""
+    if not _may_copy(op):
+        return True
+    with storages.unseen(False):
+        plain = torch.empty_strided(spec.shape, spec.stride, dtype=dtype_of(spec), device="meta")
+        positional = sum(not parameter.kwarg_only for parameter in _torch.schema_of(op).arguments)
+        result = op(plain, *args[1:positional])
+    return bool(result.untyped_storage() is plain.untyped_storage())
+
+
+@functools.cache
+def _may_copy(op: _torch.Op) -> bool:
+    return op.name().partition(".")[0] in ("aten::reshape", "aten::flatten", "aten::ravel")
+
+
+def after_write(op: _torch.Op, args: Any, kwargs: Any) -> None:
+    """Call this once an op that writes has run."""
+    if not _Seen.copy or torch.Tag.inplace_view in op.tags:
+        return
+    for position, name in written_in(op, args, kwargs):
         value = args[position] if position < len(args) else kwargs.get(name)
         for tensor in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(tensor, DTensor) and decisions.base_of(tensor) is not None:
-                write_back_one(op, tensor)
+            if isinstance(tensor, DTensor):
+                after_write_to(op, tensor)
 
 
-def write_back_one(op: _torch.Op, view: DTensor) -> None:
-    base = decisions.base_of(view)
-    if not isinstance(base, DTensor) or torch.Tag.inplace_view in op.tags or not _is_copy(view, base):
-        return
-    pairs = list(enumerate(zip(view.placements, base.placements, strict=True)))
-    shared_out = [dim for dim, (has, needs) in pairs if needs.is_partial() and has != needs]
-    if (
-        any(has_symbols(_torch.spec_of(tensor)) for tensor in (view, base))
-        or not all(decisions.has_default_order(_torch.spec_of(tensor)) for tensor in (view, base))
-        or any(has.is_partial() and has != needs for _, (has, needs) in pairs)
-        or not all(view.placements[dim].is_replicate() and can_share_out(base.placements[dim]) for dim in shared_out)
-    ):
-        return warn_of_lost_write(op)
-    with decisions.without_modes():  # a tracer gets the indices as constants
-        indices = _indices_to_copy(view, base)
-    if indices is None:
-        return warn_of_lost_write(op)
-    target, values = _torch.local_of(base), own_share(_torch.local_of(view), _torch.spec_of(base), shared_out)
-    if base.ndim == 0:
-        target.copy_(values.reshape(()))
-    else:
-        sources, *places = (torch.ops.aten.lift_fresh.default(one).to(target.device) for one in indices)
-        target.index_put_(places, values.reshape(-1)[sources])
-    kinds.note(kinds.Kind.LOST_WRITE, op)
+def after_write_to(op: _torch.Op, tensor: DTensor) -> None:
+    local = storages.without_async(_slot.__get__(tensor))
+    records = copies.records_for(local) if _Seen.copy and tensor.shape.count(0) == 0 else None
+    if records is not None and records.follows(local):
+        with storages.unseen(records is not copies.real):
+            records.spread(op, local)
+        _watch_reads(records)
 
 
-def _indices_to_copy(view: DTensor, base: DTensor) -> list[torch.Tensor] | None:
-    """Those into the view's flattened local tensor, and then those along each dimension of the base's."""
-    if (whole := _as_view_of_whole(view, base)) is None:
-        return None
-    places, owned = _places_in(base, whole, _own_indices(view))
-    if any(sharded_dim(placement) is not None for placement in view.placements):
-        everything = [torch.arange(size, device="cpu") for size in view.shape]
-        if _places_in(base, whole, everything)[1].sum() > owned.sum():  # another rank holds some of this one's
-            return None
-    return [owned.reshape(-1).nonzero().view(-1), *places]
+def _counting_as_write(stock: Callable[..., None]) -> Callable[..., None]:
+    """This is how a compiled graph says that it writes to an input."""
+
+    @hidden_from_dynamo
+    def increment_version(tensors: Any) -> None:
+        if copies.real.copies_of:
+            tensors = list(tensors)
+            for local in (storages.without_async(_slot.__get__(one)) for one in tensors if isinstance(one, DTensor)):
+                if copies.records_for(local) is copies.real:
+                    copies.real.mark_stale(copies.address_of(local))
+            _watch_reads(copies.real)
+        stock(tensors)
+
+    return increment_version
 
 
-def _is_copy(view: DTensor, base: DTensor) -> bool:
-    own, original = _torch.local_of(view), _torch.local_of(base)
-    if original.is_meta or base.device_mesh.get_coordinate() is None or _is_empty(view):
-        return False
-    return decisions.shares_memory(own, original) is False
+def _watch_reads(records: copies.Records) -> None:
+    """Whatever uses a DTensor's values asks for its local tensor, bar the loop, which leaves a stale one to torch."""
+    if records.stale and not _Seen.stale_copy:
+        _Seen.stale_copy = True
+        setattr(*storages.LOCAL_TENSOR, property(_read_local, _slot.__set__, _slot.__delete__))
 
 
-def _is_empty(tensor: DTensor) -> bool:
-    return not has_symbols(_torch.spec_of(tensor)) and tensor.numel() == 0
-
-
-def _as_view_of_whole(view: DTensor, base: DTensor) -> torch.Tensor | None:
-    """The same view of a plain tensor with no data, for its strides and offset."""
-    like_base = torch.empty_like(torch.empty_strided(base.shape, base.stride(), dtype=base.dtype, device="meta"))
-    if view.dtype != base.dtype or like_base.stride() != base.stride():
-        return None
-    whole = decisions.replay_views(view, like_base)
-    return whole if whole is not None and whole.shape == view.shape else None
-
-
-def _own_indices(tensor: DTensor) -> list[torch.Tensor]:
-    """For each dimension, the global indices that this rank holds."""
-    found = []
-    for dim, size in enumerate(tensor.shape):
-        indices = torch.arange(size, device="cpu")
-        for placement, count, rank in zip(
-            tensor.placements, tensor.device_mesh.shape, tensor.device_mesh.get_coordinate() or (), strict=True
-        ):
-            if sharded_dim(placement) == dim:
-                parts = indices.chunk(getattr(placement, "split_factor", 1))
-                indices = torch.cat([indices[:0], *(one for part in parts for one in part.chunk(count)[rank:][:1])])
-        found.append(indices)
-    return found
-
-
-def _places_in(base: DTensor, whole: torch.Tensor, indices: list[torch.Tensor]) -> tuple[list[torch.Tensor], Any]:
-    """Where these elements of the view lie in the base's local tensor, and which of them lie there at all."""
-    offsets = torch.tensor(whole.storage_offset(), device="cpu")
-    for along, stride in zip(indices, whole.stride(), strict=True):
-        offsets = offsets.unsqueeze(-1) + along * stride
-    places, owned = [], torch.ones_like(offsets, dtype=torch.bool)
-    for own, size, stride in zip(_own_indices(base), base.shape, base.stride(), strict=True):
-        local_index = torch.full((size,), -1, device="cpu")
-        local_index[own] = torch.arange(len(own), device="cpu")
-        places.append(local_index[offsets // max(stride, 1) % size])
-        owned &= places[-1] >= 0
-    return [place[owned] for place in places], owned
+@hidden_from_dynamo
+def _read_local(tensor: DTensor) -> Any:
+    local = _slot.__get__(tensor)
+    if type(local) is torch.Tensor and not copies.real.stale:
+        return local
+    inner = storages.without_async(local)
+    records = copies.records_for(inner)
+    if records is None or not records.stale or (address := copies.address_of(inner)) not in records.stale:
+        return local
+    # One rank alone often prints a tensor, and would wait for the others.
+    if storages.can_run_ops(inner) and not storages.is_printing(inspect.currentframe()):
+        with storages.unseen(records is not copies.real):
+            records.refresh(address)
+    return local

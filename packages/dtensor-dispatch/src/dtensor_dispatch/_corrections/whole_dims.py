@@ -3,16 +3,13 @@
 import re
 from typing import Any
 
-import torch
-
 from .. import _torch
 from .._torch import DTensorSpec, decisions
-from . import kinds
+from . import boxes, kinds
 from .decisions import Decision, Handled, Remedy, Replicated, Restated
-from .shares import replicated
+from .shares import neutral_term
 from .sizes import holds, sharded_dim
-from .views import write_back_one
-from .writes import store
+from .views import after_write_to
 
 # Their rules compare `dim` with the sharded dimension as it is given.
 _TAKING_DIM_AS_GIVEN = frozenset({"cumsum", "cumprod", "logcumsumexp", "slice_backward", "select_backward"})
@@ -35,13 +32,17 @@ def review_factory(decision: Decision) -> Remedy:
 
 def _own_part_of_eye(op: _torch.Op, args: Any, kwargs: Any) -> Any:
     out = kwargs["out"]
-    if _torch.spec_of(out).is_replicated() or out.shape != args:
-        op(*args, out=_torch.local_of(out))
-        write_back_one(op, out)
-        return out
-    spec = replicated(_torch.spec_of(out), range(out.device_mesh.ndim))
-    whole = torch.eye(*args, dtype=out.dtype, device=_torch.local_of(out).device)
-    store(op, out, decisions.wrap(whole, spec), kinds.Kind.SPLIT)
+    spec, local = _torch.spec_of(out), _torch.local_of(out)
+    if spec.is_replicated() or out.shape != args:
+        op(*args, out=local)
+    else:
+        kinds.note(kinds.Kind.SPLIT, op)
+        local.zero_()
+        for row, column, length in boxes.shared_runs(*boxes.own_runs(spec)):
+            local[row : row + length, column : column + length].diagonal().fill_(1)
+        if (neutral := neutral_term(spec, range(spec.mesh.ndim))) is not None:
+            local.fill_(neutral)
+    after_write_to(op, out)
     return out
 
 
@@ -95,4 +96,10 @@ def _every_dim_named(decision: Decision) -> Remedy:
         return None
     if not decision.results or not all(type(size) is int and size == 1 for size in decision.results[0].shape):
         return None
+    if all(holds(size == 1) for size in spec.shape) and not _reduces_all_for_no_dims(decision):
+        return None  # so the result's size does not show that the op reduces
     return Restated(kinds.Kind.SPLIT, "dim", list(range(spec.ndim)))
+
+
+def _reduces_all_for_no_dims(decision: Decision) -> bool:
+    return decision.argument("keepdim") is not None and decision.name not in ("any", "all")

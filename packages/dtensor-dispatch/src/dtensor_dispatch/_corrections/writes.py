@@ -6,15 +6,17 @@ from typing import Any
 import torch
 
 from .. import _torch
+from .._planning.ops.effects import written_in
 from .._torch import DTensor, decisions
 from . import kinds
 from .decisions import Decision, Handled, Remedy
-from .shares import can_share_out, moved_exactly, own_share, replicated, warn_of_lost_write, written_parameters
-from .views import write_back_one
+from .shares import can_share_out, moved_exactly, shared_out_dims, term_for, warn_of_lost_write
+from .views import after_write_to
 
 
 def review(decision: Decision) -> Remedy:
-    written = dict(written_parameters(decision.op)) or _running_statistics(decision)
+    call = decision.schema
+    written = dict(written_in(decision.op, call.args_schema, call.kwargs_schema)) or _running_statistics(decision)
     if not written or decision.used is decision.given or torch.Tag.inplace_view in decision.op.tags:
         return None
     positions = [i for i, value in enumerate(decision.schema.args_schema) for _ in decisions.specs_in(value)]
@@ -52,11 +54,9 @@ def _through_copies(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -
 
 def store(op: _torch.Op, original: DTensor, value: DTensor, kind: kinds.Kind = kinds.Kind.LOST_WRITE) -> None:
     """Give `original` this value, in the layout and the memory that it has, which its views share."""
-    pairs = list(zip(value.placements, original.placements, strict=True))
-    shared_out = [dim for dim, (has, needs) in enumerate(pairs) if needs.is_partial() and has != needs]
-    if not all(can_share_out(original.placements[dim]) for dim in shared_out):
+    given, wanted = _torch.spec_of(value), _torch.spec_of(original)
+    if not all(can_share_out(wanted.placements[dim]) for dim in shared_out_dims(given, wanted)):
         return warn_of_lost_write(op)
-    local = _torch.local_of(decisions.moved(value, replicated(_torch.spec_of(original), shared_out).placements))
-    _torch.local_of(original).copy_(own_share(local, _torch.spec_of(original), shared_out))
+    _torch.local_of(original).copy_(term_for(wanted, _torch.local_of(value), given))
     kinds.note(kind, op)
-    write_back_one(op, original)
+    after_write_to(op, original)

@@ -47,6 +47,12 @@ def torch_spec(spec: Spec, mesh: _torch.DeviceMesh) -> _torch.DTensorSpec:
     return made
 
 
+def in_layout(spec: _torch.DTensorSpec, layout: Layout) -> _torch.DTensorSpec:
+    made = object.__new__(_torch.DTensorSpec)
+    vars(made).update(_layout_fields(layout), mesh=spec.mesh, tensor_meta=spec.tensor_meta)
+    return made
+
+
 @functools.lru_cache(maxsize=1024)
 def _layout_fields(layout: Layout) -> SpecFields:
     placements = tuple(bridge.placement_to_torch(placement) for placement in layout.placements)

@@ -4,7 +4,7 @@ _ELSE = "torch's own path gives the same result. If it takes much of a step, mov
 # The first whose words are in the reason applies.
 _ADVICE = {
     "a bug in": "Run with verify, which raises the error, and report it.",
-    "share a mask": "Reduce each lookup, as with redistribute(), before the next.",
+    "since its base": "Take the view after the write, or clone() it if the older values are what you want.",
     "a mean of": "Shard the batch evenly, or use reduction='sum' and divide.",
     "redistributed copy": "Write to the local tensor, or along a dimension that is not sharded.",
     "one rank's share": "Call full_tensor() on every rank before reading the number.",

@@ -1,18 +1,44 @@
 """Putting the corrections in place, and taking them away. This needs no native module."""
 
-import inspect
+import types
 from typing import Any
 
-from .._corrections import hooks
+from .._corrections import copies, graphs, hooks, kinds, lookups, views
 from .._torch import decisions
 
+# What native/ops/corrections.pxi reads and calls.
+FOR_THE_LOOP = types.SimpleNamespace(
+    copies=copies.real.copies,
+    bases=copies.real.copies_of,
+    stale=copies.real.stale,
+    note_copy=views.note_replayed_copy,
+    after_write=views.after_write,
+    zero_foreign_rows=lookups.zero_foreign_rows,
+)
+_INHERITED = object()  # a class had no attribute of its own
 _attributes: list[tuple[object, str, object, Any]] = []  # owner, name, our value, and the one before
 _handlers: list[tuple[Any, object, Any]] = []
 
 
 def _held(owner: object, name: str) -> Any:
     """Of a class, a static method as it is stored."""
-    return inspect.getattr_static(owner, name) if isinstance(owner, type) else getattr(owner, name)
+    return vars(owner).get(name, _INHERITED) if isinstance(owner, type) else getattr(owner, name)
+
+
+def choose(chosen: frozenset[kinds.Kind] | None) -> None:
+    """None takes the repairs away too."""
+    graphs.note_traced_with(kinds.chosen | {None} if _attributes else frozenset())
+    if chosen is None:
+        undo()
+        kinds.chosen = frozenset()
+        return
+    before, kinds.chosen = kinds.chosen, chosen
+    try:
+        hooks.switch(True) if _attributes else apply()
+    except BaseException:
+        kinds.chosen = before
+        raise
+    graphs.drop_those_unfit_for(chosen | {None})
 
 
 def apply() -> None:
@@ -42,6 +68,6 @@ def undo() -> None:
     while _attributes:
         owner, name, value, original = _attributes.pop()
         if _held(owner, name) is value:
-            setattr(owner, name, original)
+            delattr(owner, name) if original is _INHERITED else setattr(owner, name, original)
         if not _attributes:
             decisions.clear_torchs_caches()  # the one that is now back, too

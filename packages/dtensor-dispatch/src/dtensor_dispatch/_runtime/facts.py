@@ -49,7 +49,8 @@ def collect() -> dict[str, Any]:
         "taken_apart": [
             {"op": name, "reason": reason, "count": count} for (name, reason), count in total.taken_apart.items()
         ],
-        "corrections": _corrections(fallbacks),
+        "corrections": _corrections(),
+        "skipped_corrections": kinds.labels(kinds.ALL - kinds.chosen) if state.corrects else [],
     }
 
 
@@ -73,13 +74,8 @@ def _redistributions() -> list[Row]:
     return sorted(rows, key=lambda row: -row["bytes"])
 
 
-def _corrections(fallbacks: list[Row]) -> list[Row]:
-    # The loop avoids a shared mask merely by falling back, which leaves nothing for a correction to note.
-    shared = kinds.Kind.SHARED_MASK
-    avoided = {
-        (shared, row["op"]): kinds.Outcome(True, row["line"]) for row in fallbacks if shared.value in row["reason"]
-    }
+def _corrections() -> list[Row]:
     return [
-        {"op": op, "fault": kind.value, "corrected": outcome.corrected, "line": outcome.line}
-        for (kind, op), outcome in (avoided | kinds.applied).items()
+        {"op": op, "name": kind.label, "fault": kind.value, "corrected": outcome.corrected, "line": outcome.line}
+        for (kind, op), outcome in kinds.applied.copy().items()
     ]

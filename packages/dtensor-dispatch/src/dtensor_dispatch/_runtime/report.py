@@ -35,6 +35,8 @@ def _summary(facts: dict[str, Any]) -> Iterator[str]:
     )
     if facts["verified"]:
         yield f"  verify checked {facts['verified']} plans against torch"
+    if facts["skipped_corrections"]:
+        yield f"  corrections that are off: {', '.join(facts['skipped_corrections'])}"
 
 
 def _tables(facts: dict[str, Any]) -> Iterator[str]:
@@ -44,10 +46,14 @@ def _tables(facts: dict[str, Any]) -> Iterator[str]:
     ]
     yield from _table(("time", "count"), "fallback", fallbacks)
     faults = [
-        (("corrected" if row["corrected"] else "warned",), f"{row['op']}: {row['fault']}", _at(row["line"]))
+        (
+            ("corrected" if row["corrected"] else "warned",),
+            f"{row['op']}: {row['fault']} [{row['name']}]",
+            _at(row["line"]),
+        )
         for row in facts["corrections"]
     ]
-    yield from _table(("outcome",), "fault of torch's", faults)
+    yield from _table(("outcome",), "fault of torch's [its name in skip_corrections]", faults)
     lines = {_change(row): row["line"] for row in facts["redistribution_lines"]}
     caused = [
         ((row["count"], row["bytes"]), _change(row), _at(lines.get(_change(row)))) for row in facts["redistributions"]

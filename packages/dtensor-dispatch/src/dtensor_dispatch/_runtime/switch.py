@@ -6,13 +6,14 @@ import operator
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._build import loading
+from .._corrections import kinds
 from .._errors import PACKAGE, Unavailable
 from .._lines import not_the_users
-from . import support
+from . import choices, support
 
 if TYPE_CHECKING:
     from .._planning.planner import Planner
@@ -38,9 +39,9 @@ class _State:
         self.on = False
         self.wanted = False  # by enable(), rather than by an open block
         self.verify = False
-        self.wants_corrections = True
-        self.corrects = False  # also when the loop cannot run
-        self.without_loop = False  # started where the loop cannot run, whether or not it corrects just now
+        self.wants_corrections = kinds.ALL
+        self.corrects = False  # their hooks are in place, also when the loop cannot run
+        self.without_loop = False  # started where the loop cannot run
         self.open_blocks = 0
         self.cache_limit = _DEFAULT_CACHE_LIMIT
         self.warned: set[str] = set()
@@ -51,7 +52,13 @@ state = _State()
 os.register_at_fork(after_in_child=lambda: setattr(state, "lock", threading.RLock()))
 
 
-def enable(strict: bool = False, *, verify: bool = False, corrections: bool | None = None) -> bool:
+def enable(
+    strict: bool = False,
+    *,
+    verify: bool = False,
+    corrections: bool | None = None,
+    skip_corrections: str | Iterable[str] | None = None,
+) -> bool:
     """Run this process's DTensor ops on the compiled loop, building it if need be.
 
     Returns whether it is on. If it cannot be, this warns once and ops stay on torch's own
@@ -59,10 +66,12 @@ def enable(strict: bool = False, *, verify: bool = False, corrections: bool | No
     is next off, each plan is checked against torch once, before it is replayed.
 
     Results that torch gets wrong are corrected, with or without the loop. `corrections=False`
-    turns that off until `corrections=True` or `disable()`. Every rank must choose alike.
+    turns that off, and `skip_corrections` turns off those that it names, until either is given
+    again or `disable()`. Ranks that choose differently get an error.
     """
+    wanted = choices.from_arguments(corrections, skip_corrections)
     with state.lock:
-        is_on = _try_to_start(strict, verify, corrections, stacklevel=3)
+        is_on = _try_to_start(strict, verify, wanted, stacklevel=3)
         state.wanted = is_on or state.without_loop
         return is_on
 
@@ -79,11 +88,18 @@ def is_enabled() -> bool:
 
 
 @contextlib.contextmanager
-def enabled(strict: bool = False, *, verify: bool = False, corrections: bool | None = None) -> Iterator[None]:
-    """Be on, for the whole process, until the last such block ends. `corrections` holds until this one does."""
+def enabled(
+    strict: bool = False,
+    *,
+    verify: bool = False,
+    corrections: bool | None = None,
+    skip_corrections: str | Iterable[str] | None = None,
+) -> Iterator[None]:
+    """Be on, for the whole process, until the last such block ends. Corrections are as given until this one does."""
+    wanted = choices.from_arguments(corrections, skip_corrections)
     with state.lock:
         before = state.wants_corrections
-        _try_to_start(strict, verify, corrections, stacklevel=4)
+        _try_to_start(strict, verify, wanted, stacklevel=4)
         state.open_blocks += 1
     try:
         yield
@@ -92,7 +108,7 @@ def enabled(strict: bool = False, *, verify: bool = False, corrections: bool | N
             state.open_blocks -= 1
             if not state.open_blocks and not state.wanted:
                 _stop()
-            elif corrections is not None and (state.on or state.without_loop):
+            elif wanted is not None and (state.on or state.without_loop):
                 _choose_corrections(before)
 
 
@@ -120,11 +136,10 @@ def set_cache_limit(limit: int) -> None:
             state.installed.planner.set_limit(state.cache_limit)
 
 
-def _try_to_start(strict: bool, verify: bool, corrections: bool | None, stacklevel: int) -> bool:
-    if corrections not in (None, True, False):
-        raise TypeError(f"corrections must be True, False or None, got {corrections!r}")
+def _try_to_start(strict: bool, verify: bool, corrections: frozenset[kinds.Kind] | None, stacklevel: int) -> bool:
     if support.turned_off():
         return state.on
+    choices.allowed_by_environment()  # which raises for a bad name, before anything has changed
     can_correct = False
     try:
         if state.installed is None:
@@ -139,10 +154,10 @@ def _try_to_start(strict: bool, verify: bool, corrections: bool | None, stacklev
             state.without_loop = True
         if error.cause not in state.warned:
             state.warned.add(error.cause)
-            message = f"{error} Running on stock torch{', with corrections' if state.corrects else ''}."
+            message = f"{error} Running on stock torch{', with corrections' if kinds.chosen else ''}."
             warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
         return False
-    corrected = state.corrects
+    corrected = kinds.chosen if state.corrects else None
     _choose_corrections(corrections)
     if not state.on:
         try:
@@ -157,25 +172,25 @@ def _try_to_start(strict: bool, verify: bool, corrections: bool | None, stacklev
     return True
 
 
-def _choose_corrections(wanted: bool | None) -> None:
+def _choose_corrections(wanted: frozenset[kinds.Kind] | None) -> None:
     if wanted is not None:
-        state.wants_corrections = bool(wanted)
-    _set_corrections(state.wants_corrections and not support.corrections_turned_off())
+        state.wants_corrections = wanted
+    _set_corrections(state.wants_corrections & choices.allowed_by_environment())
 
 
-def _set_corrections(on: bool) -> None:
-    if on != state.corrects:
+def _set_corrections(chosen: frozenset[kinds.Kind] | None) -> None:
+    """None is stock."""
+    if chosen != (kinds.chosen if state.corrects else None):
         from . import corrections
 
-        corrections.apply() if on else corrections.undo()
-        state.corrects = on
-        if state.installed is not None:
-            state.installed.loop.set_corrections(on)
+        state.corrects = True  # first, so that `disable()` cleans up after an interruption
+        corrections.choose(chosen)
+        state.corrects = chosen is not None
         clear_cache()
 
 
 def _stop() -> None:
-    state.wants_corrections, state.without_loop = True, False
+    state.wants_corrections, state.without_loop = kinds.ALL, False
     if state.installed is not None:
         try:
             state.installed.loop.switch(False, False)
@@ -183,7 +198,7 @@ def _stop() -> None:
             state.on = state.verify = False
         state.installed.patches.undo()
         clear_cache()
-    _set_corrections(False)
+    _set_corrections(None)
 
 
 def _check_torch() -> None:
@@ -210,7 +225,7 @@ def _claim_process() -> bool:
 def _install() -> Installed:
     from .. import _core, _torch
     from .._planning.planner import Planner
-    from . import bypassed, layers
+    from . import bypassed, corrections, layers
     from .patches import Patches
 
     support.check_platform()
@@ -221,9 +236,10 @@ def _install() -> Installed:
     if not _claim_process():
         _check_torch()  # which raises: another copy came first while this one was building
     planner = Planner(on_plan=_remember_rank)
-    loop: Loop = native.Loop(_torch, _core, planner, layers, bypassed.BYPASSED, bypassed.is_patch)
+    loop: Loop = native.Loop(
+        _torch, _core, planner, layers, bypassed.BYPASSED, bypassed.is_patch, corrections.FOR_THE_LOOP
+    )
     state.installed = Installed(loop, planner, Patches(loop, clear_cache))
-    loop.set_corrections(state.corrects)
     loop.pass_over_files(not_the_users())
     set_cache_limit(state.cache_limit)
     return state.installed

@@ -263,10 +263,6 @@ def tracks_random_ops(mesh: DeviceMesh) -> bool:
     return bool(_random._rng_tracker or _call_from_dispatch(op_dispatch.is_rng_supported_mesh, mesh))  # type: ignore[attr-defined]
 
 
-def any_mask_in_use(placements: Any) -> bool:
-    return any(placement.mask_buffer.refcount for placement in placements)
-
-
 def group_size(name: str) -> int:
     return int(c10d._get_group_size_by_name(name))  # type: ignore[arg-type]
 

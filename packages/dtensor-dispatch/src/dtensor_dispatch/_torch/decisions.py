@@ -1,45 +1,51 @@
 """The private names with which corrections read torch's decisions, change them, and run ops themselves."""
 
+import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._functional_collectives import _are_we_tracing as is_tracing
 from torch.distributed.tensor._decompositions import DecompShardingStrategy
-from torch.distributed.tensor._op_schema import OutputSharding
+from torch.distributed.tensor._op_schema import OutputSharding, RuntimeSchemaInfo
+from torch.distributed.tensor._ops._mask_buffer import MaskBuffer
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache as clear_torchs_caches
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import DeviceMesh, DTensor, DTensorSpec, OpSchema, Placement, dispatcher, propagator, redistribution
+from . import DeviceMesh, DTensor, DTensorSpec, OpSchema, Placement, c10d, dispatcher, propagator, redistribution, rules
 
-__all__ = ["OutputSharding", "clear_torchs_caches", "is_tracing", "tree_leaves", "tree_map_only", "without_modes"]
+__all__ = [
+    "MaskBuffer",
+    "OutputSharding",
+    "clear_torchs_caches",
+    "is_tracing",
+    "tree_leaves",
+    "tree_map_only",
+    "without_modes",
+]
 
 DECIDE = (type(propagator), "propagate_op_sharding_non_cached")
 CACHED_DECIDE = (propagator, "propagate_op_sharding")
 # torch calls this for each call that is not in its cache. It caches a decision, and takes all else for the result.
 ON_MISS = (type(dispatcher), "_propagate_op_sharding_dispatch_slow_path")
-# And this at the end of each op that writes.
-AFTER_WRITE: Any = type(dispatcher)._dispatch_fast_path_python_tail
+# And this at the end of each op whose name says that it writes, and the next at the end of any other.
+END_NAMED_WRITE: Any = type(dispatcher)._dispatch_fast_path_python_tail
+WRAP: Any = type(dispatcher).wrap
+# They say which arguments, beside the operands, are in the key of an op's cached decision.
+KEY_TABLES = (propagator.op_to_schema_info, propagator.op_to_schema_info_for_single_dim_strategy)
 MERGE = (redistribution, "_optimize_transform_infos")
 CANDIDATES = (DecompShardingStrategy, "_get_candidate_placements")  # a static method
 handlers: dict[Any, Callable[..., Any]] = dispatcher._custom_op_handlers
 read_number: Any = torch.ops.aten._local_scalar_dense.default
+_members: "weakref.WeakKeyDictionary[DeviceMesh, tuple[int, ...]]" = weakref.WeakKeyDictionary()
 
 
 def new_cache(decide: Callable[..., Any]) -> Any:
     return type(getattr(*CACHED_DECIDE))(decide)
-
-
-def compile_cache_keys() -> Iterator[tuple[type, str]]:
-    """The constructor of what torch hashes to find a traced graph on disk."""
-    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
-
-    yield AOTAutogradCacheDetails, "__init__"
 
 
 def specs_in(value: Any) -> list[DTensorSpec]:
@@ -91,47 +97,102 @@ def moved(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
     source, target = tensor._spec, placed(tensor._spec, placements)
     if target is source:
         return tensor
-    return wrap(redistribution.redistribute_local_tensor(tensor._local_tensor, source, target), target)
+    return wrap(moved_local(tensor._local_tensor, source, target), target)
+
+
+def moved_local(local: torch.Tensor, source: DTensorSpec, target: DTensorSpec) -> Any:
+    return local if target is source else redistribution.redistribute_local_tensor(local, source, target)
 
 
 def resize_out(out: DTensor, local: torch.Tensor, spec: DTensorSpec) -> None:
     """As torch does to an `out=` that does not have the result's shape."""
     out._local_tensor.resize_(local.shape).copy_(local)
-    out._spec = spec
+    set_spec(out, spec)
+    reshape_wrapper(out, spec)
 
 
-def has_default_order(spec: DTensorSpec) -> bool:
-    return bool(spec.shard_order == DTensorSpec(spec.mesh, spec.placements).shard_order)
+def set_spec(tensor: DTensor, spec: DTensorSpec) -> None:
+    tensor._spec = spec
 
 
-def ranks_of(line: DeviceMesh) -> list[int]:
-    """Without a tensor op, which a tracer would see."""
-    return list(line._flatten_rank_map) if line.size() == len(line._flatten_rank_map) else []
+def reshape_wrapper(tensor: DTensor, spec: DTensorSpec) -> None:
+    """With the meta kernel, which changes only the sizes of the DTensor itself."""
+    had_meta = torch._C._meta_in_tls_dispatch_include()
+    with no_dispatch(), torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        try:
+            tensor.set_(tensor.untyped_storage(), tensor.storage_offset(), spec.shape, spec.stride)  # type: ignore[call-overload]
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(had_meta)
 
 
-def base_of(tensor: torch.Tensor) -> Any:
-    return tensor._base
+def with_dtype(spec: DTensorSpec, dtype: torch.dtype) -> DTensorSpec:
+    changed = copy.copy(spec)
+    changed.tensor_meta = spec.tensor_meta and spec.tensor_meta._replace(dtype=dtype)
+    return changed
 
 
-def replay_views(view: torch.Tensor, base: torch.Tensor) -> Any:
-    """Take of `base` the views that made `view`."""
-    return view._view_func_unsafe(base)
+def with_mask(placement: Any, buffer: MaskBuffer) -> Any:
+    return type(placement)(mask_buffer=buffer, offset_shape=placement.offset_shape, offset_dim=placement.offset_dim)
 
 
-def shares_memory(left: Any, right: Any) -> bool | None:
-    """For local tensors, real or traced. None if that cannot be told."""
-    left, right = (
-        one.elem if isinstance(one, AsyncCollectiveTensor | FunctionalTensor) else one for one in (left, right)
-    )
-    if not {type(left), type(right)} <= {torch.Tensor, torch.nn.Parameter, FakeTensor}:
-        return None
-    return bool(torch._C._is_alias_of(left, right))  # type: ignore[attr-defined]
+def keyed_by(info: RuntimeSchemaInfo | None, keyword: str) -> RuntimeSchemaInfo:
+    info = info or RuntimeSchemaInfo()
+    return dataclasses.replace(info, static_kwargkey=[*(info.static_kwargkey or ()), keyword])
+
+
+def is_named_as_writing(op: Any) -> bool:
+    return bool(op._schema.name.endswith("_") or "out" in op._schema.overload_name)
+
+
+def check_placements_may_change(op: Any) -> None:
+    if not rules.may_change_placements_in_place(op):
+        raise RuntimeError(f"{op} would change a DTensor's placements in place, which this torch does not allow")
+
+
+def have_same_groups(left: Any, right: Any) -> bool:
+    return bool(getattr(left, "_dim_group_names", None) == getattr(right, "_dim_group_names", None))
+
+
+def members_of(mesh: DeviceMesh) -> tuple[int, ...]:
+    if mesh not in _members:
+        with without_modes(), torch._C.DisableTorchFunction():  # a tracer must not see these ops
+            _members[mesh] = tuple(mesh.mesh.flatten().tolist())
+    return _members[mesh]
+
+
+def world_with_peers() -> Any:
+    """The default process group, unless there is none or it is fake."""
+    return c10d.GroupMember.WORLD if c10d.is_initialized() and c10d.get_backend() != "fake" else None
+
+
+def store_of(group: Any) -> Any:
+    return c10d._get_process_group_store(group)
+
+
+def wrap_results(local: Any, spec: Any) -> Any:
+    return dispatcher.wrap(local, spec)
+
+
+def local_arguments(op: Any, args: Any, kwargs: Any, sharding: OutputSharding) -> tuple[Any, Any]:
+    """As the local op would get them, for an op that takes no list of tensors."""
+    call = describe_call(op, args, kwargs)
+    if sharding.needs_redistribute:
+        dispatcher.redistribute_local_args(
+            call, sharding.redistribute_schema, sharding.use_val_from_redistribute_schema
+        )
+    return call.local_args, call.local_kwargs
+
+
+def local_results(op: Any, args: Any, kwargs: Any, sharding: OutputSharding, call: Any = None) -> Any:
+    call = call or describe_call(op, args, kwargs)
+    call.output_sharding = sharding
+    return dispatcher._dispatch_get_local_results_slow_path(op, args, call)
 
 
 def run_as_decided(op: Any, args: Any, call: Any, sharding: OutputSharding) -> Any:
     """The rest of torch's dispatch, for an op that neither writes nor returns a view."""
-    call.output_sharding = sharding
-    return dispatcher.wrap(dispatcher._dispatch_get_local_results_slow_path(op, args, call), sharding.output_spec)
+    return wrap_results(local_results(op, args, None, sharding, call), sharding.output_spec)
 
 
 def run_without_handler(op: Any, args: Any, kwargs: Any) -> Any:

@@ -49,11 +49,11 @@ include "collectives/scripts.pxi"
 
 include "ops/signatures.pxi"
 include "ops/calls.pxi"
-include "ops/corrections.pxi"
 include "ops/keys.pxi"
 include "ops/arguments.pxi"
 include "ops/shape_classes.pxi"
 include "ops/plans.pxi"
+include "ops/corrections.pxi"
 include "ops/tapes.pxi"
 include "ops/recordings.pxi"
 include "ops/serve.pxi"
@@ -93,12 +93,13 @@ cdef class Loop:
     cdef readonly dict boundary
     cdef readonly object StaticFromLocal
 
-    def __cinit__(self, torch_names, core, planner, layers, dict bypassed, is_patch):
+    def __cinit__(self, torch_names, core, planner, layers, dict bypassed, is_patch, corrections):
         bind_torch(torch_names)
         bind_version_differences(torch_names)
         bind_dynamo(torch_names)
         bind_core(core)
         bind_planner(planner)
+        bind_corrections(corrections)
         bind_reads(torch_names)
         watch_for_patches(bypassed, is_patch)
         shim.register_node_types()
@@ -141,10 +142,6 @@ cdef class Loop:
         shim.switched_on = on
         shim.shorten_attribute_lookups(on)
         shim.shorten_freeing(on)
-
-    def set_corrections(self, bint on):
-        global correcting
-        correcting = on
 
     def pass_over_files(self, tuple beginnings):
         global not_the_users

@@ -11,7 +11,7 @@ from ..failures import Failure, Unsupported, attempt
 from ..pruning import Pruning
 from ..records import OpCall, OpPlan
 from ..scope import Scope, planning
-from . import pruning_check, shared_masks
+from . import effects, pruning_check, shared_masks
 from .arguments import python_arguments
 
 _idle_fake_modes: list[Any] = []  # making one costs as much as the rest of a simple miss
@@ -90,7 +90,7 @@ def _with_fake_tensors(infer: Callable[..., Any], schema: _torch.OpSchema) -> An
 
 
 def _read(call: OpCall, schema: _torch.OpSchema, sharding: Any) -> OpPlan:
-    if (remedy := getattr(sharding, "remedy", None)) and not remedy.can_be_replayed:
+    if (remedy := getattr(sharding, "remedy", None)) and remedy.replayed_as is None:
         raise Unsupported(f"a correction runs it: {remedy.kind.value}")
     outputs = _outputs(call, sharding.output_spec)
     if not sharding.needs_redistribute:
@@ -130,8 +130,9 @@ def _targets(call: OpCall, schema: _torch.OpSchema, wanted: _torch.OpSchema) -> 
     needs = list(_specs_in(wanted.args_schema))
     if len(needs) != len(given):
         raise Unsupported("the rule asks for other operands than the call has")
+    written = dict(effects.written_in(schema.op, schema.args_schema, schema.kwargs_schema))
     for (index, spec), needed in zip(given, needs, strict=True):
-        if spec != needed and index in call.signature.written:
+        if spec != needed and index in written:
             raise Unsupported("the op would write to a redistributed copy")
         if spec.mesh != needed.mesh:
             raise Unsupported("an argument lies on another mesh")

@@ -9,6 +9,7 @@ from ... import _torch
 from ..._torch import rules
 from ..records import Parameter, Signature
 from ..shapes import size_readers
+from . import effects
 from .arguments import decompose
 
 # Beside pointwise ops, those whose Scalar and float arguments only feed the arithmetic.
@@ -28,7 +29,7 @@ def signature(name: str, overload: str) -> Signature | None:
     except AttributeError:
         return None
     arguments, results = _torch.schema_of(op).arguments, _torch.schema_of(op).returns
-    written = tuple(i for i, argument in enumerate(arguments) if argument.alias_info and argument.alias_info.is_write)
+    written = tuple(position for position, _ in effects.written_parameters(op))
     returned = tuple(next((i for i in written if _aliases(arguments[i], result)), -1) for result in results)
     aliases_first = bool(arguments and arguments[0].alias_info and 0 not in written and _is_tensor(arguments[0]))
     # Only torch's own rules for its own ops are known to ignore what the key leaves out.
@@ -47,7 +48,7 @@ def signature(name: str, overload: str) -> Signature | None:
         fallback_reason=_fallback_reason(op, written, returned),
         written=written,
         returned=returned,
-        unversioned=written if base.startswith(_torch.FOREACH_PREFIX) and not tracked else (),
+        unversioned=written if effects.leaves_versions_alone(op) else (),
         returns_one_new_tensor=returned == (-1,) and _is_tensor(results[0]),
         elementwise_lists=on_lists and known and has_rule,
         is_view=aliases_first and not _torch.has_kernel(op, "CompositeImplicitAutograd"),

@@ -32,6 +32,11 @@ cdef object redistribute_on_stock, record_script, listen_to_handler, verify_plan
 cdef object OpCall, RedistributionRecord, FromLocalCall, ToLocalCall, RedistributeCall, BackwardCall
 cdef object plan_derivative, apply_derivative, traced_derivative, verify_derivative, PartRecord, CompositeCall
 
+# From the corrections (_runtime/corrections.py). The tables are by the address of a storage, and nearly always empty.
+cdef object for_corrections
+cdef dict view_copies, view_bases
+cdef set stale_copies
+
 cdef tuple DIRECTIONS = ("from_local", "to_local", "redistribute")  # in the order of shim.Direction
 cdef bint verifying = False
 
@@ -108,6 +113,13 @@ cdef int bind_planner(planner) except -1:
     PartRecord, CompositeCall = records.Part, records.CompositeCall
     OpCall, RedistributionRecord, BackwardCall = records.OpCall, records.Redistribution, records.BackwardCall
     FromLocalCall, ToLocalCall, RedistributeCall = records.FromLocalCall, records.ToLocalCall, records.RedistributeCall
+    return 0
+
+
+cdef int bind_corrections(corrections) except -1:
+    global for_corrections, view_copies, view_bases, stale_copies
+    for_corrections, stale_copies = corrections, corrections.stale
+    view_copies, view_bases = corrections.copies, corrections.bases
     return 0
 
 

@@ -14,6 +14,18 @@ cdef inline bint is_ordinary(PyObject* local) noexcept:
     return is_plain(local) or is_async(local)
 
 
+cdef str STALE = "a redistributed view is taken again, since its base was written to"
+
+
+cdef inline object storage_address(PyObject* local):
+    """Of a tensor that `is_ordinary`."""
+    return shim.storage_address(tensor_of(local if is_plain(local) else slot(local, ELEM_SLOT)))
+
+
+cdef inline bint is_stale(PyObject* local) except -1:
+    return bool(stale_copies) and is_ordinary(local) and storage_address(local) in stale_copies
+
+
 cdef inline int check_local(local) except -1:
     if not PyObject_TypeCheck(local, shim.tensor_type):
         raise TypeError(f"a DTensor's local tensor must be a tensor, got {type(local).__name__}")

@@ -48,6 +48,8 @@ cdef inline Unwrapped result_of(Output output, local, mesh, bint shares_spec=Fal
     result.shares_spec = shares_spec
     if not is_ordinary(<PyObject*>local):
         result.refusal = ODD_LOCAL
+    elif is_stale(<PyObject*>local):
+        result.refusal = STALE
     return result
 
 

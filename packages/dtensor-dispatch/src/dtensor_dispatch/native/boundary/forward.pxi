@@ -96,6 +96,10 @@ def to_local(self, *, grad_placements=None):
     cdef shim.OneCall one_call
     cdef bint served = shim.switched_on and Py_TYPE(self) == shim.dtensor_type
     cdef bint is_parameter = served and TO_LOCAL_MARKS_PARAMETERS and getattr(self, IS_PARAMETER, False)
+    if served and is_stale(slot(<PyObject*>self, LOCAL_SLOT)):
+        one_call.enter()
+        count_fallback(to_local_counters, STALE)
+        return torch_names.stock_boundary["to_local"](self, grad_placements=grad_placements)
     if served and not is_parameter and not grad_mode() and slot(<PyObject*>self, LOCAL_SLOT):
         to_local_counters.count(HIT)
         return local_of(self)

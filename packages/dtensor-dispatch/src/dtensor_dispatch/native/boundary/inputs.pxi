@@ -34,6 +34,8 @@ cdef inline str identify_input(dtensor, Ref* spec, Ref* mesh):
         return reason
     if slot(<PyObject*>dtensor, SPEC_SLOT) == NULL:
         return UNKEYABLE
+    if is_stale(slot(<PyObject*>dtensor, LOCAL_SLOT)):
+        return STALE
     return None if is_ordinary(slot(<PyObject*>dtensor, LOCAL_SLOT)) else ODD_LOCAL
 
 

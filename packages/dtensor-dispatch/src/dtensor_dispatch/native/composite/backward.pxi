@@ -38,6 +38,8 @@ cdef class BackwardRun:
         for i in range(self.locals_.size()):
             self.key.push_back(self.locals_[i].defined())
             if self.locals_[i].defined():
+                if stale_copies and shim.storage_address(self.locals_[i]) in stale_copies:
+                    reason = STALE
                 self.values.push_back(self.locals_[i])
                 self.meshes.append(history.mesh_of(history.plan.saved[i]))
             else:

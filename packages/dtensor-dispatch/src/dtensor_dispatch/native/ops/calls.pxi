@@ -98,6 +98,8 @@ cdef inline str add_operand(Call* call, const Tensor* tensor, int argument, Py_s
         if slot(dtensor, LOCAL_SLOT):
             check_local(<object>slot(dtensor, LOCAL_SLOT))  # torch's own path does not, and would crash
         return ODD_LOCAL
+    if is_stale(slot(dtensor, LOCAL_SLOT)):
+        return STALE
     operand.dtensor = dtensor
     operand.local = shim.share(tensor_of(slot(dtensor, LOCAL_SLOT)))
     return None

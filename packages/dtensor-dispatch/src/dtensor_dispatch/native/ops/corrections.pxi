@@ -1,33 +1,35 @@
-# The calls that a correction must see, although their plan holds for others with the same key.
+# What a replay owes the corrections: telling them of the views, writes and lookups that they would see on torch's path.
 
-cdef bint correcting = False
+cdef int note_copy(Signature signature, OpPlan plan, Call* call) except -1:
+    """The operand of a view op has been redistributed, so the result will be a view of a copy."""
+    if call.operands[0].dtensor != NULL and plan.redistributions[0] is not None:
+        made = shim.THPVariable_Wrap(call.operands[0].local)
+        arguments = signature.op, real_arguments(signature, call), made, plan.record.targets[0]
+        call_python(for_corrections.note_copy, arguments)
+    return 0
 
 
-cdef inline str reason_against_writes(Signature signature, Call* call):
-    """A view that was redistributed is a copy, and _corrections/views.py passes a write to it on."""
-    cdef size_t i, j
+cdef inline int pass_writes_on(Signature signature, Call* call) except -1:
+    if view_copies and not signature.written.empty() and writes_to_copy_or_base(signature, call):
+        call_python(for_corrections.after_write, (signature.op, real_arguments(signature, call), {}))
+    return 0
+
+
+cdef bint writes_to_copy_or_base(Signature signature, Call* call) except -1:
+    cdef size_t i
     cdef Operand* operand
-    for j in range(signature.written.size() if correcting and not signature.reshapes_in_place else 0):
-        for i in range(call.first_operand[signature.written[j]], call.operands.size()):
-            operand = &call.operands[i]
-            if operand.argument != signature.written[j]:
-                break
-            if operand.dtensor != NULL and tensor_of(operand.dtensor).is_view() and is_copy(operand):
-                return "a correction runs it: a write to a redistributed copy"
-    return None
+    for i in range(call.operands.size()):
+        operand = &call.operands[i]
+        if operand.dtensor != NULL and is_ordinary(slot(operand.dtensor, LOCAL_SLOT)) and (
+            find(signature.written.begin(), signature.written.end(), operand.argument) != signature.written.end()
+        ):
+            address = storage_address(slot(operand.dtensor, LOCAL_SLOT))
+            if address in view_copies or address in view_bases:
+                return True
+    return False
 
 
-cdef bint is_copy(Operand* view) noexcept:
-    cdef PyObject* base = object_of(shim.base_of(tensor_of(view.dtensor)))
-    if base == NULL or not PyObject_TypeCheck(<object>base, shim.dtensor_type):
-        return False
-    cdef PyObject* original = slot(base, LOCAL_SLOT)
-    if not (is_plain(original) and is_plain(slot(view.dtensor, LOCAL_SLOT))):
-        return True  # for Python to tell
-    return not shim.shares_memory(view.local, tensor_of(original))
-
-
-cdef inline str reason_against_masks(tuple masks):
-    if correcting and call_python(torch_names.any_mask_in_use, (masks,)):
-        return "a correction runs it: two lookups that share a mask"
-    return None
+cdef int zero_foreign_rows(OpPlan plan, IValue& rows) except -1:
+    if rows.isTensor():
+        call_python(for_corrections.zero_foreign_rows, (plan.masks, shim.THPVariable_Wrap(rows.toTensor())))
+    return 0

@@ -35,6 +35,7 @@ cdef int serve_lists(Signature signature, const Op& op, Call* call, Stack* stack
     unwrap(call, local)
     shim.call_without_gil(op, &local)
     count_writes(signature, call)
+    pass_writes_on(signature, call)
     if outputs and not (
         local.size() == 1 and local[0].isList() and <Py_ssize_t>local[0].toListRef().size() == len(outputs) == length
     ):

@@ -21,7 +21,7 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
         return serve_handled(signature, op, stack)
     call.count = signature.parameters.size()
     call.arguments = stack.data() + stack.size() - call.count
-    reason = signature.fallback_reason or find_operands(&call) or reason_against_writes(signature, &call)
+    reason = signature.fallback_reason or find_operands(&call)
     if reason is not None:
         return signature.counters.fall_back(reason)
     if signature.elementwise_lists:
@@ -44,6 +44,8 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
     if plan.redistributions:
         choose_redistributions(plan, &call, mesh)
         redistribute_operands(signature, &call)
+        if signature.is_view or signature.shares_version or signature.shares_storage:
+            note_copy(signature, plan, &call)
     unwrap(&call, local)
     plan.rewrite(local)
     if signature.is_view and not shim.is_subclass(call.operands[0].local):
@@ -51,8 +53,11 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
         plan.callee(op).callBoxed(&local)
     else:
         shim.call_without_gil(plan.callee(op)[0], &local)
+    if plan.masks:
+        zero_foreign_rows(plan, local[0])
     count_writes(signature, &call)
     rewrap(signature, plan, &call, mesh, local)
+    pass_writes_on(signature, &call)
     if recording is not None:
         recording.hear(signature, plan, op, &call, local)
     replace_arguments(stack, call.count, local)
@@ -66,7 +71,7 @@ cdef inline str reason_against(OpPlan plan):
         return EXPLICIT_ONLY
     if plan.redistributions and bypassed_by_redistributing.any_patched():
         return PATCHED
-    return reason_against_masks(plan.masks) if plan.masks else plan.fallback_reason
+    return plan.fallback_reason
 
 
 cdef inline object mesh_of_covered(Call* call):

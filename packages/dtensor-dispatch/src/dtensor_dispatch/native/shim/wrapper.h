@@ -67,12 +67,8 @@ inline void shorten_attribute_lookups(bool on) {
   dtensor_type->tp_getattr = async_type->tp_getattr = on ? get_attribute : nullptr;
 }
 
-inline const at::Tensor& base_of(const at::Tensor& view) {
-  return static_cast<const at::Tensor&>(view._base());
-}
-
-inline bool shares_memory(const at::Tensor& left, const at::Tensor& right) {
-  return left.has_storage() && right.has_storage() && left.storage().is_alias_of(right.storage());
+inline size_t storage_address(const at::Tensor& tensor) {
+  return tensor.has_storage() ? reinterpret_cast<size_t>(tensor.storage().unsafeGetStorageImpl()) : 0;
 }
 
 inline bool has_tangent(const at::Tensor& tensor) {

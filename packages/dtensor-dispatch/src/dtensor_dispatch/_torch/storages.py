@@ -1,0 +1,87 @@
+"""The private names with which we follow the memory of local tensors, real or traced."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from . import DTENSOR_SLOTS, AsyncCollectiveTensor, DTensor
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+LOCAL_TENSOR = (DTensor, DTENSOR_SLOTS[0])
+# AOTAutograd calls this for the inputs that a graph is about to write to.
+INCREMENT_VERSION = (torch._C, "_increment_version")
+REDISTRIBUTE_OPERANDS = (type(DTensor._op_dispatcher), "redistribute_local_args")  # a static method
+increment_version: Any = getattr(*INCREMENT_VERSION)
+below_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView
+
+
+class Geometry(NamedTuple):
+    """Where a tensor lies in its storage. Unlike the tensor, this does not keep the storage alive."""
+
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+    def over(self, storage: Any) -> torch.Tensor:
+        if not storage.nbytes() and self.shape.numel():  # `set_` would allocate it again
+            raise RuntimeError("The memory of a DTensor has been freed, and a view of it is still in use")
+        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(
+            storage, self.offset, self.shape, self.stride
+        )
+
+
+def geometry_of(tensor: torch.Tensor) -> Geometry:
+    return Geometry(tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[arg-type]
+
+
+def with_bits(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:
+    torch._C._set_conj(tensor, is_conj)
+    torch._C._set_neg(tensor, is_neg)
+    return tensor
+
+
+def is_printing(frame: Any) -> bool:
+    """Whether this frame was called by DTensor's `repr`."""
+    return frame.f_back is not None and frame.f_back.f_code.co_name == "__repr__"
+
+
+def address_of(storage: torch.UntypedStorage) -> int:
+    """That of the C++ object, which native code can also read."""
+    return int(storage._cdata)
+
+
+def without_async(local: Any) -> Any:
+    return local.elem if type(local) is AsyncCollectiveTensor else local
+
+
+def tracer_of(local: Any) -> Any:
+    """The mode that a traced tensor belongs to, or None."""
+    return local.mode if type(local) is FunctionalTensor else local.fake_mode if type(local) is FakeTensor else None
+
+
+def can_run_ops(local: Any) -> bool:
+    return type(local) is not FunctionalTensor or bool(
+        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+    )
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view_op(op: Any) -> bool:
+    return bool(op._schema._is_view_op())
+
+
+@contextlib.contextmanager
+def unseen(is_traced: bool) -> Iterator[None]:
+    """For ops of our own on local tensors. A tracer must see them, and autograd and other modes must not."""
+    modes = contextlib.nullcontext() if is_traced else _disable_current_modes()
+    with modes, torch._C.DisableTorchFunction(), below_autograd():
+        yield
