@@ -1,0 +1,115 @@
+"""What the fuzzer finds that is meant to be so. Each entry checks for its cause, and not only for an op."""
+
+import collections
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from support.dtensors import RELEASE
+
+from .judging import Harm
+
+ONE_FLOAT32 = "all_reduce", 4
+
+
+class Excuse(NamedTuple):
+    harms: tuple[Harm, ...]
+    applies: Callable  # to a case, our run, and a line's number
+    reason: str
+
+
+def _extra(case, ours, number):
+    return list((collections.Counter(ours.sent[number]) - collections.Counter(case.stock.sent[number])).elements())
+
+
+def _counts_targets(case, ours, number):
+    line, extra = case.lines[number], _extra(case, ours, number)
+    is_mean = ("cross_entropy" in line.text or "nll_loss" in line.text) and not {"sum", "none"} & {*line.text.split("'")}
+    backwards = [n for n in ours.sent if case.lines[n].kind == "autograd" and line.names[0] in case.lines[n].names]
+    saves = all(len(ours.sent[n]) < len(case.stock.sent[n]) for n in backwards[:1] if n in case.stock.sent)
+    return RELEASE < (2, 14) and is_mean and {*extra} == {ONE_FLOAT32} and len(extra) <= case.runner.mesh.ndim and saves
+
+
+def _is_copy(case, name):
+    """Whether it is a view on plain tensors, and on stock has memory of its own."""
+    return case.stock.memory[name] != case.stock.memory[case.plain.memory[name]]
+
+
+def _is_stale(case, name, number):
+    """Whether its base was written through other memory since it was last used."""
+    for line in reversed(case.lines[:number]):
+        if name in line.names and line.kind != "view":
+            return False
+        for written in line.written:
+            is_related = case.plain.memory[written] == case.plain.memory[name]
+            if is_related and case.stock.memory[written] != case.stock.memory[name]:
+                return True
+    return False
+
+
+def _sent_for_views(case, number, names):
+    """What stock sent to take the views of these tensors' bases."""
+    bases = {case.plain.memory[name] for name in names}
+    views = [n for n, line in enumerate(case.lines[:number]) if line.kind == "view"]
+    return [one for n in views if case.plain.memory[case.lines[n].names[0]] in bases for one in case.stock.sent[n]]
+
+
+def _takes_view_again(case, ours, number):
+    stale = [name for name in case.lines[number].names if _is_copy(case, name) and _is_stale(case, name, number)]
+    allowed = collections.Counter(_sent_for_views(case, number, stale) * len(stale))
+    return bool(stale) and not collections.Counter(_extra(case, ours, number)) - allowed
+
+
+def _sends_write_back(case, ours, number):
+    def is_sharded(name):
+        reads = [n for n in case.stock.reads if case.lines[n].names == [name] and case.stock.has_value(n)]
+        return any("Shard" in case.stock.reads[n][0].layout for n in reads)
+
+    copies = [name for name in case.lines[number].written if _is_copy(case, name) and is_sharded(name)]
+    most = len(copies) * case.runner.mesh.ndim + len(_sent_for_views(case, number, copies))
+    return bool(copies) and len(_extra(case, ours, number)) <= most
+
+
+def _only_rounds(case, ours, number):
+    """We have stock's very bits, or else a correction's own, which neither overflow nor lose much more than stock's."""
+    if number not in case.right_in_float64 or ours.reads[number] == case.stock.reads.get(number):
+        return number in case.right_in_float64
+    [plain], is_comparable = case.plain.reads[number], case.stock.has_value(number)
+    most = 4 * max(1, case.stock.reads[number][0].error(plain)) if is_comparable else math.inf
+    is_corrected = not is_comparable or number in case.unsound_on_stock
+    return is_corrected and all(read.error(plain) < most for read in ours.reads[number])
+
+
+EXCUSES = {
+    "targets are counted in the forward": Excuse(
+        (Harm.SENDS_MORE,),
+        _counts_targets,
+        "A mean over targets all-reduces their weight as one float32 in the forward, and stock does in the backward.",
+    ),
+    "a view is taken again": Excuse(
+        (Harm.SENDS_MORE,),
+        _takes_view_again,
+        "A redistributed view is gathered again after a write to its base, even one that changed none of its values.",
+    ),
+    "a write is sent back": Excuse(
+        (Harm.SENDS_MORE,),
+        _sends_write_back,
+        "A write to a view that is sharded otherwise than its base is sent back, even one that changed nothing.",
+    ),
+    "stock is right by chance": Excuse(
+        (Harm.SENDS_MORE, Harm.DIFFERS, Harm.RAISES),
+        lambda case, ours, number: number in case.unsound_on_stock,
+        "A correction cannot depend on values. Stock is seen to be wrong at this line, or before it, for some inputs.",
+    ),
+    "rounding": Excuse(
+        (Harm.WRONG, Harm.WRONG_TOO),
+        _only_rounds,
+        "Ranks add in another order than one process does, which shows where terms cancel. It is right in float64.",
+    ),
+}
+
+
+def excuse_for(case, ours, finding):
+    """The name of the first entry that applies, or None."""
+    fitting = (name for name, excuse in EXCUSES.items() if finding.harm in excuse.harms)
+    return next((name for name in fitting if EXCUSES[name].applies(case, ours, finding.line)), None)
