@@ -2,6 +2,7 @@
 
 One process plays the last of two ranks, whose shard is the short one. Its peer is taken to
 hold the same data, so collectives have fixed results and an error on one rank hangs no one.
+Values then cannot be held against plain tensors, so `claims.py` settles on real ranks whether a correction was needed.
 """
 
 import collections
@@ -13,14 +14,18 @@ import random
 import signal
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import dtensor_dispatch
+from dtensor_dispatch._corrections import kinds, ties
+from dtensor_dispatch._torch import decisions
 from support.dtensors import describe, first_difference, on_stock, put
 from support.fused import COMPOSITE_OPS, hits, without_graph
 
@@ -28,6 +33,7 @@ from .stock_faults import STOCK_FAULTS, is_stock_fault
 
 STOCK_SECONDS = 1.5  # torch plans some ops by trying each layout on their decomposition, which can take minutes
 LARGEST = 2000
+LAYOUTS = "replicated", "sharded", "uneven", "partial"
 MIRRORED = {
     "all_reduce": lambda x, op, *_: x * 2 if op == "sum" else x.clone(),
     "all_gather_into_tensor": lambda x, *_: torch.cat([x, x]) if x.dim() else torch.stack([x, x]),
@@ -42,14 +48,22 @@ class Difference(NamedTuple):
     is_stock_fault: bool
 
 
+class Claim(NamedTuple):
+    """A call on which a correction made us differ from stock."""
+
+    index: int  # of the op
+    sample: int  # its place in `samples_of`
+    variant: str
+    layout: str
+    text: str
+
+
 class TooSlow(BaseException):
     pass
 
 
 @functools.cache
 def set_up():
-    from torch.testing._internal.common_methods_invocations import op_db
-
     def mirror(name, tensor, *args):
         issued.append((name, tuple(tensor.shape), args))
         return MIRRORED[name](tensor.contiguous(), *args)
@@ -66,7 +80,13 @@ def set_up():
     for name in MIRRORED:
         library.impl(name, functools.partial(mirror, name), "BackendSelect")
     dtensor_dispatch.enable(strict=True, corrections=False)
-    return op_db, dist.init_device_mesh("cpu", (2,)), library
+    return dist.init_device_mesh("cpu", (2,)), library
+
+
+def all_ops():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return op_db
 
 
 def placement_for(tensor, layout):
@@ -78,7 +98,7 @@ def placement_for(tensor, layout):
 
 def variants(info):
     def backward(args, kwargs):
-        leaves = [x.requires_grad_() for x in tree_leaves(args[0]) if isinstance(x, DTensor) and x.is_floating_point()]
+        leaves = [x.requires_grad_() for x in tree_leaves(args[0]) if torch.is_tensor(x) and x.is_floating_point()]
         results = [r for r in tree_leaves(info.op(*args, **kwargs)) if getattr(r, "requires_grad", False)]
         return torch.autograd.grad(results, leaves, [torch.ones_like(r) for r in results], allow_unused=True)
 
@@ -94,9 +114,12 @@ def variants(info):
         yield "out", out
 
 
+def arguments_of(sample, convert=lambda x: x.detach().contiguous().clone()):
+    return tree_map_only(torch.Tensor, convert, ((sample.input, *sample.args), sample.kwargs))
+
+
 def observe(call, sample, layout, mesh, values):
-    wrap = functools.partial(tree_map_only, torch.Tensor, lambda x: put(x, mesh, placement_for(x, layout)))
-    args, kwargs = wrap((sample.input, *sample.args)), wrap(sample.kwargs)
+    args, kwargs = arguments_of(sample, lambda x: put(x, mesh, placement_for(x, layout)))
     dtensor_dispatch.reset_stats()
     issued.clear()
     torch.manual_seed(0)
@@ -124,47 +147,97 @@ def time_limit(seconds=STOCK_SECONDS):
                 torch._C._pop_torch_dispatch_stack(None)
 
 
-def check_op(index, sample_count, keep=lambda sample: True):
-    """Return the op's name, how it differs from stock, and some counts."""
-    op_db, mesh, _ = set_up()
-    info, differences, counts = op_db[index], [], collections.Counter()
+def samples_of(info):
     dtype = next((d for d in (torch.float32, torch.int64, torch.complex64) if info.supports_dtype(d, "cpu")), None)
-    samples = (
-        [sample for sample in info.sample_inputs("cpu", dtype) if is_ordinary(sample) and keep(sample)] if dtype else []
-    )
+    return list(filter(is_ordinary, info.sample_inputs("cpu", dtype))) if dtype else []
+
+
+def has_plain_shapes(got, call, sample):
+    """And dtypes, in the DTensors and in their specs."""
+    try:
+        plain = [(tuple(x.shape), x.dtype) for x in tree_leaves(call(*arguments_of(sample))) if torch.is_tensor(x)]
+    except Exception:
+        return isinstance(got[0], type)
+    tensors = [] if isinstance(got[0], type) else [one for one in got[0] if isinstance(one, dict)]
+    metas = [(one["meta"], one["spec"][2] if "spec" in one else one["meta"]) for one in tensors]
+    return [{(meta[0], meta[-1]) for meta in both} for both in metas] == [{one} for one in plain]
+
+
+def corrections_for(run):
+    """Most note themselves only when torch decides, so its decisions are forgotten first."""
+    dtensor_dispatch.clear_cache()
+    _clear_sharding_prop_cache()
+    kinds.forget()
+    run()
+    return sorted(f"{kind.name} in {op}" for kind, op in kinds.applied if kind is not kinds.Kind.TIE)
+
+
+def differing(run, expected):
+    """Yield each phase in which we differ from stock, with both accounts."""
+    for phase in ("cold", "warm", "with a backward's tape"):
+        if phase not in ("cold", "warm") and "composite backward" not in hits():
+            break
+        got, wanted = run(), expected
+        if COMPOSITE_OPS & hits().keys():  # whose graph is shorter
+            got, wanted = (without_graph(list(side)) for side in (got, expected))
+        if got != wanted:
+            yield phase, got, wanted
+
+
+def count_calls(counts):
+    stats = dtensor_dispatch.stats()
+    counts.update(hits=stats.hits, calls=stats.hits + stats.misses + sum(stats.fallbacks.values()))
+    for (_, reason), count in stats.fallbacks.items():
+        counts[f"fallback: {reason}"] += count
+
+
+def check_op(index, sample_count, keep=lambda sample: True):
+    """Return the op's name, how it differs from stock, the claims of corrections, and some counts."""
+    (mesh, _), info = set_up(), all_ops()[index]
+    cases, differences, claims, counts = [], [], {}, collections.Counter()
+    samples = [(place, sample) for place, sample in enumerate(samples_of(info)) if keep(sample)]
     samples = random.Random(index).sample(samples, min(sample_count, len(samples)))
-    layouts, values = ("replicated", "sharded", "uneven", "partial"), "empty" not in info.name
     # Its backward can read memory that was never written, on both sides. This has torch fill such memory.
     torch.use_deterministic_algorithms(info.name == "nn.functional.rrelu")
-    for sample, (variant, call), layout in itertools.product(samples, variants(info), layouts):
-        run = functools.partial(observe, call, sample, layout, mesh, values)
+    for (place, sample), (variant, call), layout in itertools.product(samples, variants(info), LAYOUTS):
+        run = functools.partial(observe, call, sample, layout, mesh, "empty" not in info.name)
         try:
-            with on_stock(), time_limit():
-                expected = run()
+            with on_stock(), ties_in_one_order(), time_limit():
+                cases.append((place, sample, variant, call, layout, run, run()))
         except TooSlow:
             counts["ops too slow on stock"] += 1
             break
-        for phase in ("cold", "warm", "with a backward's tape"):
-            if phase not in ("cold", "warm") and "composite backward" not in hits():
-                break
-            got, wanted = run(), expected
-            if COMPOSITE_OPS & hits().keys():  # whose graph is shorter
-                got, wanted = (without_graph(list(side)) for side in (got, expected))
-            if got != wanted:
-                text = f"{info.full_name} {variant}, {layout}, {phase}: {first_difference(got, wanted)}"
-                differences.append(Difference(variant, text, is_stock_fault(info.full_name, variant, sample)))
-        counts["cases"] += 1
-        if not isinstance(expected[0], type):
-            stats = dtensor_dispatch.stats()
-            counts.update(hits=stats.hits, calls=stats.hits + stats.misses + sum(stats.fallbacks.values()))
-            for (_, reason), count in stats.fallbacks.items():
-                counts[f"fallback: {reason}"] += count
-    return info.full_name, differences, counts
+    counts["cases"] = len(cases)
+    for corrects in (False, True):
+        with (
+            dtensor_dispatch.enabled(corrections=corrects),
+            contextlib.nullcontext() if corrects else ties_in_one_order(),
+        ):
+            for place, sample, variant, call, layout, run, expected in cases:
+                found = list(differing(run, expected))
+                if not isinstance(expected[0], type):
+                    count_calls(counts)
+                noted = corrections_for(run) if found and corrects else []
+                for phase, got, wanted in found:
+                    text = f"{info.full_name} {variant}, {layout}, {phase}, corrections {noted if corrects else 'off'}"
+                    text += f": {first_difference(got, wanted)}"
+                    is_shaped = has_plain_shapes(got, call, sample)
+                    is_listed = is_shaped and is_stock_fault(info.full_name, variant, sample, got, wanted)
+                    if noted and is_shaped and not is_listed:
+                        claims.setdefault((place, variant, layout), Claim(index, place, variant, layout, text))
+                    else:
+                        differences.append(Difference(variant, text, is_listed))
+    return info.full_name, differences, list(claims.values()), counts
+
+
+def ties_in_one_order():
+    """As the corrections break them, so that one run of stock serves with them and without."""
+    return mock.patch.object(*decisions.CANDIDATES, ties.in_one_order(getattr(*decisions.CANDIDATES)))
 
 
 def check_stock_fault(name):
     """How a few of the samples that `stock_faults.py` lists for this op differ from stock."""
-    [index] = [index for index, info in enumerate(set_up()[0]) if info.full_name == name]
+    [index] = [index for index, info in enumerate(all_ops()) if info.full_name == name]
     return check_op(index, 6, STOCK_FAULTS[name].has_sample)[1]
 
 
@@ -174,4 +247,4 @@ def is_ordinary(sample):
 
 
 def op_count():
-    return len(set_up()[0])
+    return len(all_ops())

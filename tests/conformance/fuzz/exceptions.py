@@ -24,7 +24,9 @@ def _extra(case, ours, number):
 
 def _counts_targets(case, ours, number):
     line, extra = case.lines[number], _extra(case, ours, number)
-    is_mean = ("cross_entropy" in line.text or "nll_loss" in line.text) and not {"sum", "none"} & {*line.text.split("'")}
+    is_mean = ("cross_entropy" in line.text or "nll_loss" in line.text) and not {"sum", "none"} & {
+        *line.text.split("'")
+    }
     backwards = [n for n in ours.sent if case.lines[n].kind == "autograd" and line.names[0] in case.lines[n].names]
     saves = all(len(ours.sent[n]) < len(case.stock.sent[n]) for n in backwards[:1] if n in case.stock.sent)
     return RELEASE < (2, 14) and is_mean and {*extra} == {ONE_FLOAT32} and len(extra) <= case.runner.mesh.ndim and saves

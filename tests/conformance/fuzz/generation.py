@@ -151,9 +151,10 @@ def generate(seed, mesh_ndim):
                 text = chance.choice(STEPS[kind]).format_map(draw)
                 longer = program._replace(lines=(*program.lines, *draw.inputs, Line(kind, text, tuple(draw.writes))))
                 after = run_plain(longer)
+                is_usable = all(x.numel() and (x.abs() < LARGEST).all() for x in after.values())
             except (RuntimeError, IndexError, ValueError):
                 continue
-            if all(x.numel() and (x.abs() < LARGEST).all() for x in after.values()):
+            if is_usable:
                 program, tensors = longer, after
                 break
     return program

@@ -56,7 +56,9 @@ class Case:
             elif ours.has_value(line) and not ours.is_right(line, plain) and not ours.warns:
                 yield Finding(Harm.WRONG_TOO, line, detail)
         # A collective may move to another line, so long as the program sends no more in all.
-        lines = [line for line in ours.sent if line in stock.sent and (line not in plain.reads or stock.has_value(line))]
+        lines = [
+            line for line in ours.sent if line in stock.sent and (line not in plain.reads or stock.has_value(line))
+        ]
         if is_more(*([one for line in lines for one in run.sent[line]] for run in (ours, stock))):
             for line in lines:
                 if is_more(ours.sent[line], stock.sent[line]):
