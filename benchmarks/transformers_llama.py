@@ -17,22 +17,23 @@ from cases import Case
 LAYERS, WIDTH, HEADS, VOCABULARY, BATCH, LENGTH = 4, 32, 4, 128, 2, 16
 
 
-def plain() -> nn.Module:
+def plain(tied: bool = False) -> nn.Module:
     torch.manual_seed(0)
     sizes = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_attention_heads": HEADS}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=LAYERS, use_cache=False, **sizes))
+    options = {"use_cache": False, "tie_word_embeddings": tied}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=LAYERS, **sizes, **options))
 
 
-def tensor_parallel(mesh: DeviceMesh) -> nn.Module:
+def tensor_parallel(mesh: DeviceMesh, tied: bool = False) -> nn.Module:
     """transformers applies a plan only as it loads a model, and reads the ranks from torchrun's variables."""
     rank = str(dist.get_rank())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(mesh.size()))
     with tempfile.TemporaryDirectory() as folder:
-        plain().save_pretrained(folder)
+        plain(tied).save_pretrained(folder)
         folders = [folder]
         if dist.get_backend() != "fake":  # only the first rank has saved it
             dist.broadcast_object_list(folders)
-        model = LlamaForCausalLM.from_pretrained(folders[0], distributed_config=DistributedConfig(tp_size=mesh.size()))
+        model = LlamaForCausalLM.from_pretrained(folders[0], distributed_config=DistributedConfig(tp_plan="auto"))
         dist.barrier()
     return model.train()
 
@@ -47,8 +48,8 @@ def fully_sharded(mesh: DeviceMesh) -> nn.Module:
 class Training:
     """Calling it takes a step, and returns the loss."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self._optimizer = model, torch.optim.AdamW(model.parameters())
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
+        self.model, self._optimizer = model, optimizer or torch.optim.AdamW(model.parameters())
         self._generator = torch.Generator().manual_seed(0)
 
     def __call__(self) -> torch.Tensor:

@@ -106,8 +106,20 @@ def test_equal_lookups_have_equal_placements_after_their_plan_is_dropped(mesh):
 
 
 @on_ranks(2)
-def test_a_mask_is_used_up_as_on_stock(mesh):
+def test_a_lookup_can_be_read_again_after_another(mesh):
     dtensor_dispatch.enable(strict=True)
+    table = torch.randn(8, 64)
+    for misses in (None, 0):
+        with replayed(misses):
+            first = F.embedding(whole(torch.tensor([7, 0]), mesh), by_rows(table, mesh))
+            assert torch.equal(first.full_tensor(), table[[7, 0]])
+            second = F.embedding(whole(torch.tensor([0, 7]), mesh), by_rows(table, mesh))
+            assert torch.equal(first.full_tensor(), table[[7, 0]]) and torch.equal(second.full_tensor(), table[[0, 7]])
+
+
+@on_ranks(2)
+def test_without_corrections_a_mask_is_used_up_as_on_stock(mesh):
+    dtensor_dispatch.enable(strict=True, corrections=False)
     tokens, weight = whole(torch.tensor([7, 0]), mesh), by_rows(torch.randn(8, 64), mesh)
 
     def reduce_twice():
@@ -141,7 +153,7 @@ def test_lookups_share_a_mask_where_they_do_on_stock(line, uncorrected):
     assert_as_stock(look_up)
 
 
-def test_a_mode_sees_the_same_reduction_on_a_miss(line):
+def test_a_mode_sees_the_same_reduction_on_a_miss(line, uncorrected):
     tokens, weight = whole(torch.tensor([7, 0]), line), by_rows(torch.randn(8, 64), line)
 
     class Watcher(TorchDispatchMode):

@@ -6,7 +6,7 @@ import sys
 import torch
 
 import dtensor_dispatch
-from support.dtensors import on_stock
+from support.dtensors import collectives, on_stock
 from support.programs import ROOT
 
 COLD_STEPS = WARM_STEPS = 2
@@ -22,17 +22,18 @@ def assert_trains_as_stock(start):
 
     def train():
         training = start()
-        losses = [float(training()) for _ in range(COLD_STEPS)]
-        dtensor_dispatch.reset_stats()
-        losses += [float(training()) for _ in range(WARM_STEPS)]
+        with collectives() as issued:
+            losses = [float(training()) for _ in range(COLD_STEPS)]
+            dtensor_dispatch.reset_stats()
+            losses += [float(training()) for _ in range(WARM_STEPS)]
         stats = dtensor_dispatch.stats()
         shards = {name: getattr(p, "_local_tensor", p).detach() for name, p in training.model.named_parameters()}
-        return losses, shards, stats
+        return losses, shards, [collective[:3] for collective in issued], stats
 
     dtensor_dispatch.enable(strict=True)
     with on_stock():
-        stock_losses, stock_shards, _ = train()
-    losses, shards, stats = train()
-    assert losses == stock_losses and len(set(losses)) == len(losses)
+        stock_losses, stock_shards, stock_sent, _ = train()
+    losses, shards, sent, stats = train()
+    assert losses == stock_losses and len(set(losses)) == len(losses) and sent == stock_sent
     torch.testing.assert_close(shards, stock_shards, rtol=0, atol=0)
     assert stats.hits > 500 and stats.hits >= 0.98 * (stats.hits + stats.misses + sum(stats.fallbacks.values())), stats

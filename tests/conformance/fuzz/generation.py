@@ -152,7 +152,7 @@ def generate(seed, mesh_ndim):
                 longer = program._replace(lines=(*program.lines, *draw.inputs, Line(kind, text, tuple(draw.writes))))
                 after = run_plain(longer)
                 is_usable = all(x.numel() and (x.abs() < LARGEST).all() for x in after.values())
-            except (RuntimeError, IndexError, ValueError):
+            except (RuntimeError, IndexError, ValueError, AttributeError):  # the last, for a `grad` that is None
                 continue
             if is_usable:
                 program, tensors = longer, after

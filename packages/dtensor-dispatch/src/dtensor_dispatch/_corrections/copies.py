@@ -14,6 +14,7 @@ import torch
 
 from .. import _torch
 from .._torch import DTensorSpec, decisions, storages
+from .._torch.frames import hidden_from_dynamo
 from . import boxes, kinds
 from .shares import can_share_out, own_share, shared_out_dims, term_for, warn_of_lost_write
 
@@ -66,11 +67,12 @@ class Records:
         self.stale: set[int] = set()
 
     def add(self, copy: Copy, made: torch.Tensor) -> None:
-        storage = weakref.ref(made.untyped_storage(), lambda _: self._drop(copy))
+        storage = weakref.ref(made.untyped_storage(), functools.partial(self._drop, copy))
         self.copies[copy.address] = copy, storage
         self.copies_of.setdefault(copy.base_address, set()).add(copy.address)
 
-    def _drop(self, copy: Copy) -> None:
+    @hidden_from_dynamo
+    def _drop(self, copy: Copy, _: object) -> None:
         self.copies.pop(copy.address, None)
         self.stale.discard(copy.address)
         others = self.copies_of.get(copy.base_address, set())

@@ -140,7 +140,7 @@ def _read_local(tensor: DTensor) -> Any:
     if records is None or not records.stale or (address := copies.address_of(inner)) not in records.stale:
         return local
     # One rank alone often prints a tensor, and would wait for the others.
-    if storages.can_run_ops(inner) and not storages.is_printing(inspect.currentframe()):
+    if not storages.is_printing(inspect.currentframe()):
         with storages.unseen(records is not copies.real):
             records.refresh(address)
     return local

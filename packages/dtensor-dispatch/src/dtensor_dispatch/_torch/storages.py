@@ -61,14 +61,10 @@ def without_async(local: Any) -> Any:
 
 
 def tracer_of(local: Any) -> Any:
-    """The mode that a traced tensor belongs to, or None."""
-    return local.mode if type(local) is FunctionalTensor else local.fake_mode if type(local) is FakeTensor else None
-
-
-def can_run_ops(local: Any) -> bool:
-    return type(local) is not FunctionalTensor or bool(
-        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
-    )
+    """The mode in which ops on a traced tensor run, or None."""
+    if type(local) is FunctionalTensor:
+        return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+    return local.fake_mode if type(local) is FakeTensor else None
 
 
 def version_of(tensor: torch.Tensor) -> int:

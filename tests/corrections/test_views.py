@@ -1,0 +1,215 @@
+"""A view that had to be redistributed behaves as a view of a plain tensor does."""
+
+import gc
+import itertools
+import weakref
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map
+
+import dtensor_dispatch
+from dtensor_dispatch._corrections import boxes, copies
+from support.dtensors import collectives, declined, on_stock, replayed
+from support.ranks import on_ranks
+from support.truth import difference, spread
+
+from .faults import COLUMNS, ROWS, SUM, WHOLE, grid
+
+
+def read_after_a_write_to_the_base(x):
+    rows = x[1:]
+    x.mul_(2)
+    return rows, rows + 1
+
+
+def write_after_a_write_to_the_base(x):
+    row = x[0]
+    x.mul_(2)
+    return row.add_(1)
+
+
+def overlapping_views(x):
+    first, last, column = x[:3], x[2:], x[:, 1]
+    first.mul_(2), last.add_(1), column.neg_()
+    return first, last, column
+
+
+def a_view_of_a_view(x):
+    inner = x[1:].t()[1:]
+    x.add_(1), inner[0].mul_(3), x.mul_(2)
+    return inner
+
+
+def through_data_and_detach(x):
+    row, rows = x[0].data, x[2:].detach()
+    row.zero_(), x.data.add_(1), rows.mul_(2)
+    return row, rows
+
+
+@torch.inference_mode()
+def in_inference_mode(x):
+    rows = x[1:4]
+    rows.mul_(2), x.add_(1)
+    x[0].fill_(7)
+    return rows
+
+
+def in_lists_and_outs(x):
+    first, last = x[0], x[-1]
+    torch._foreach_mul_([first, last], 3), torch._foreach_add_([x], 1.0)
+    return torch.add(first, last, out=first)
+
+
+def a_reshape_that_copies(x):
+    with torch.inference_mode():
+        return x.t().reshape(-1).zero_()
+
+
+PROGRAMS = [
+    read_after_a_write_to_the_base,
+    write_after_a_write_to_the_base,
+    overlapping_views,
+    a_view_of_a_view,
+    through_data_and_detach,
+    in_inference_mode,
+    in_lists_and_outs,
+]
+
+
+def assert_as_plain(program, mesh, layout, run=None, rows=5):
+    ours, plain = spread(grid(rows, 4), mesh, *layout), grid(rows, 4)
+    assert (found := difference(((run or program)(ours), ours), (program(plain), plain))) is None, (program, found)
+
+
+@pytest.mark.filterwarnings("error::dtensor_dispatch.WrongResultWarning")
+@on_ranks((2,), (3,), (2, 2))
+def test_views_and_their_base_see_each_others_writes(mesh):
+    dtensor_dispatch.enable(strict=True)
+    layouts = [(ROWS,)] if mesh.ndim == 1 else [(ROWS, ROWS), (ROWS, COLUMNS), (WHOLE, ROWS)]
+    for program, layout, _ in itertools.product(PROGRAMS, layouts, range(2)):
+        assert_as_plain(program, mesh, layout)
+    assert_as_plain(a_reshape_that_copies, mesh, layouts[0], rows=12)
+
+
+def compiled(program):
+    """torch cannot return such a view from a graph."""
+    return torch.compile(lambda x: tree_map(torch.clone, program(x)), backend="aot_eager", fullgraph=True)
+
+
+@on_ranks(2)
+def test_so_they_do_in_a_compiled_graph(mesh):
+    dtensor_dispatch.enable(strict=True)
+    for program in PROGRAMS[:4]:
+        torch._dynamo.reset()
+        assert_as_plain(program, mesh, [ROWS], compiled(program))
+
+
+@on_ranks(2)
+def test_a_compiled_write_to_the_base_reaches_an_eager_view(mesh):
+    dtensor_dispatch.enable(strict=True)
+    double = torch.compile(lambda x: x.mul_(2), backend="aot_eager")
+    add_one = torch.compile(lambda x: x + 1, backend="aot_eager")
+    x = spread(grid(4, 2), mesh, ROWS)
+    row = x[3]
+    for factor in (2, 4, 8):
+        double(x)
+        assert torch.equal(add_one(row).full_tensor(), grid(4, 2)[3] * factor + 1)
+
+
+@on_ranks(2)
+def test_gradients_pass_through_writes(mesh):
+    def gradient(x):
+        y = x.requires_grad_() * 1
+        first, rest = y[0], y[1:]
+        torch._foreach_mul_([first], 3), y.mul_(2), rest.add_(first)
+        return torch.autograd.grad(y.sin().sum() + first.sin().sum() + rest.cos().sum(), x)
+
+    dtensor_dispatch.enable(strict=True)
+    for _ in range(3):
+        assert difference(gradient(spread(grid(4, 2), mesh, ROWS)), gradient(grid(4, 2))) is None
+
+
+@on_ranks(2)
+def test_only_a_read_after_a_write_to_the_base_communicates(mesh):
+    dtensor_dispatch.enable(strict=True)
+    x = spread(grid(6, 1), mesh, ROWS)
+    first, last = x[:4], x[2:]
+    with collectives() as issued, replayed(misses=None):
+        first.mul_(2), last.add_(1), first.sin(), x.mul_(2), x.add_(1), repr(first)
+    assert not issued
+    with collectives() as issued:
+        with declined("taken again"):
+            first.sin()
+        with replayed():
+            first.sin()
+    assert len(issued) == 1
+
+
+@on_ranks(2)
+def test_a_write_goes_back_without_indices_or_a_temporary(mesh):
+    dtensor_dispatch.enable(strict=True)
+    x = spread(torch.ones(64, 64), mesh, ROWS)
+    rows = x[1:]
+    rows.mul_(2)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        rows.mul_(2)
+    assert "aten::copy_" in {event.name for event in profile.events()}
+    assert max(event.cpu_memory_usage for event in profile.events()) < 64
+    assert x.full_tensor()[:, 0].tolist() == [1] + [4] * 63
+
+
+@on_ranks(2)
+def test_a_fused_step_writes_to_gradients_only_if_it_unscales_them(mesh):
+    def step(scale):
+        weight = torch.nn.Parameter(spread(grid(4, 2), mesh, ROWS))
+        weight.grad = spread(grid(4, 2), mesh, WHOLE)
+        optimizer = torch.optim.AdamW([weight], fused=True)
+        optimizer.grad_scale = scale
+        with collectives() as issued:
+            optimizer.step()
+        return weight.to_local().tolist(), issued, weight.grad.to_local().tolist()
+
+    dtensor_dispatch.enable(strict=True)
+    with on_stock():
+        expected = step(None)
+    assert step(None) == step(None) == expected
+    assert step(torch.tensor(2.0))[2] == (grid(4, 2) / 2).tolist()
+
+
+@on_ranks(2)
+def test_a_record_ends_with_its_view(mesh):
+    dtensor_dispatch.enable(strict=True)
+    gc.disable()
+    for _ in range(2):
+        x = spread(grid(4, 2), mesh, ROWS)
+        row, memory = x[0].detach(), weakref.ref(x.to_local().untyped_storage())
+        x.mul_(2)
+        assert copies.real.stale
+        del x, row
+        assert memory() is None and not (copies.real.copies or copies.real.copies_of or copies.real.stale)
+    dtensor_dispatch.disable()
+    assert not isinstance(DTensor._local_tensor, property)
+
+
+@on_ranks(2)
+def test_a_partial_base_takes_a_write_once(mesh):
+    dtensor_dispatch.enable(strict=True)
+    assert_as_plain(lambda x: x.t()[1:].fill_(3), mesh, [SUM])
+
+
+def test_a_box_holds_all_of_its_view():
+    generator = torch.Generator().manual_seed(0)
+
+    def below(limit):
+        return int(torch.randint(limit, (), generator=generator))
+
+    for _ in range(300):
+        whole = torch.zeros([1 + below(4) for _ in range(3)]).permute(torch.randperm(3, generator=generator).tolist())
+        view = whole.view(-1) if whole.is_contiguous() and below(2) else whole
+        steps = [1 + below(2) for _ in view.shape]
+        view = view[tuple(slice(below(n), 1 + below(n), step) for n, step in zip(view.shape, steps, strict=True))]
+        inside = whole[boxes.box_around(view.fill_(1), whole)]
+        assert inside.sum() == view.numel()
+        assert inside.numel() == view.numel() or view.ndim == 1 or 2 in steps
