@@ -1,13 +1,17 @@
 """Running a program, and the workers that it starts, with the loop on."""
 
+import builtins
 import multiprocessing.spawn
 import os
+import pkgutil
 import runpy
 import shutil
 import signal
 import sys
 from dataclasses import dataclass
+from importlib.machinery import BuiltinImporter, SourceFileLoader, SourcelessFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from .._errors import PACKAGE, Unavailable
@@ -16,17 +20,56 @@ from .._launch.options import Options
 
 
 def run_python(options: Options, command: list[str], is_module: bool) -> None:
-    """`command` is a script or a module, and its arguments."""
+    """Run `command` as Python would: a script, a directory, a zip or a module, and its arguments."""
     if _has_startup_hook():
         options.export()
     _start(options, may_be_idle=False)
-    sys.argv = command
+    main = _replace_main()
+    sys.argv = ["-m", *command[1:]] if is_module else command
+    path = os.getcwd() if is_module or command[0] == "." else os.path.join(os.getcwd(), command[0])
+    is_script = not is_module and pkgutil.get_importer(path) is None  # rather than a directory or a zip
     if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
-    if is_module:
-        runpy.run_module(command[0], run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(command[0], run_name="__main__")
+        sys.path[0] = os.path.dirname(os.path.realpath(path)) if is_script else path
+    elif not is_script and not is_module:
+        sys.path.insert(0, path)
+    try:
+        if is_script:
+            exec(_load_script(path, main), vars(main))
+        else:  # Python itself calls this. The public functions of runpy put the old `__main__` back when they return.
+            runpy._run_module_as_main(command[0] if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+    except (Exception, KeyboardInterrupt) as error:
+        _hide_our_frames(error)
+        raise
+
+
+def _replace_main() -> ModuleType:
+    """An empty `__main__`, as Python makes it. It stays, since threads and exit handlers outlive the program's end."""
+    main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
+    return main
+
+
+def _load_script(path: str, main: ModuleType) -> Any:
+    is_compiled = path.endswith(".pyc")
+    loader = (SourcelessFileLoader if is_compiled else SourceFileLoader)("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    # For source, `get_code` would write to `__pycache__`.
+    return loader.get_code("__main__") if is_compiled else compile(loader.get_data(path), path, "exec")
+
+
+def _hide_our_frames(error: BaseException) -> None:
+    """Leave them out when Python prints `error`. It still ends the process, so the exit status is Python's."""
+    show, frames = sys.excepthook, error.__traceback__
+    while frames and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+
+    def show_once(kind: type[BaseException], value: BaseException, _: object) -> None:
+        sys.excepthook = show
+        show(kind, value.with_traceback(frames), frames)
+
+    sys.excepthook = show_once
 
 
 def is_command(name: str) -> bool:
