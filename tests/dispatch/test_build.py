@@ -11,9 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.utils import cpp_extension
 
-from dtensor_dispatch._build import cache, loading, sources
+from dtensor_dispatch._build import cache, loading, sources, toolchain
 from support.programs import FAKE_MESH, python, run_code
 
 pytestmark = pytest.mark.skipif(not sources.shipped_translation(), reason="needs the installed package's C++")
@@ -110,15 +109,47 @@ def test_a_working_compiler_is_not_blamed(compiler, monkeypatch, flags, failure,
     assert "Set CXX" not in str(raised.value)
 
 
-def test_headers_are_taken_from_where_torch_says(compiler, monkeypatch, tmp_path):
+def test_headers_come_from_the_package_or_else_from_the_prefix(compiler, monkeypatch, tmp_path):
+    def add_headers(root):
+        for name in ("ATen/core", "pybind11"):
+            (root / "include" / name).mkdir(parents=True)
+        (root / "include/ATen/core/Tensor.h").touch()
+
+    def arguments():
+        toolchain.compile_module(tmp_path)
+        return (tmp_path / "arguments").read_text().split()
+
     compiler(f'echo "$*" > {tmp_path}/arguments')
-    monkeypatch.setattr(cpp_extension, "include_paths", lambda: [f"{tmp_path}/include"])
-    with pytest.raises(RuntimeError, match=f"headers are not in {tmp_path}/include.*Install a torch"):
-        loading.build()
-    (tmp_path / "include/ATen/core").mkdir(parents=True)
-    (tmp_path / "include/ATen/core/Tensor.h").touch()
-    loading.build()
-    assert f"-I{tmp_path}/include" in (tmp_path / "arguments").read_text().split()
+    package, prefix = tmp_path / "torch", tmp_path / "conda"
+    monkeypatch.setattr(torch, "__file__", str(package / "__init__.py"))
+    monkeypatch.setattr(sys, "base_prefix", str(prefix))
+    with pytest.raises(RuntimeError, match=f"headers are not in {package}/include or {prefix}/include.*Install a"):
+        arguments()
+    add_headers(prefix)
+    assert {f"-I{prefix}/include", f"-L{package}/lib"} <= set(arguments())
+    add_headers(package)
+    assert {f"-I{prefix}/include", f"-I{package}/include"} & set(arguments()) == {f"-I{package}/include"}
+
+
+def test_enabling_asks_cuda_nothing(compiler):
+    """A process that has started CUDA's driver cannot use it after a fork, or choose its devices any more."""
+    log = compiler()
+    code = """
+        import sys, traceback, torch.distributed.tensor
+
+        def spy(*args):
+            print(*traceback.format_stack())
+            return 0
+
+        torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = spy
+        torch.accelerator.is_available = torch.accelerator.device_count = spy
+        if torch.version.cuda:  # torch takes this name as the sign of a CUDA build
+            torch._C._cuda_getDeviceCount = spy
+        import dtensor_dispatch
+        dtensor_dispatch.enable(strict=True)
+        print("torch.utils.cpp_extension" in sys.modules)  # which asks only in a CUDA build of torch
+    """
+    assert run_code(code).stdout == "False\n" and log.read_text() == "run\n"
 
 
 def wait_for(path):

@@ -100,20 +100,19 @@ def _python_headers() -> Path:
     return folder
 
 
-def _torch_folders() -> tuple[list[str], list[str]]:
-    """Of its headers and of its libraries. Some distributions, such as conda-forge, keep them outside the package."""
+def _torch_folders() -> tuple[list[Path], list[Path]]:
+    """Of its headers and of its libraries. `torch.utils.cpp_extension` knows, but importing it starts CUDA's driver."""
     import torch
 
-    try:
-        from torch.utils import cpp_extension
-
-        headers, libraries = cpp_extension.include_paths(), cpp_extension.library_paths()
-    except ImportError:  # it needs setuptools
-        root = Path(torch.__file__).parent
-        headers, libraries = [str(root / "include"), os.path.join(sys.base_prefix, "include")], [str(root / "lib")]
-    if not any(os.path.isfile(os.path.join(path, "ATen", "core", "Tensor.h")) for path in headers):
-        raise Unavailable(f"torch's C++ headers are not in {' or '.join(headers)}", _INSTALL_WHOLE_TORCH)
-    return headers, libraries
+    # conda-forge keeps the headers under the prefix, which for a venv is that of the environment beneath it. A wheel
+    # must not see the prefix, which may hold another torch.
+    package = Path(torch.__file__).parent
+    is_whole = all((package / "include" / name).is_dir() for name in ("ATen", "pybind11"))
+    roots = [package] if is_whole else [package, Path(sys.base_prefix)]
+    headers = [root / "include" for root in roots]
+    if not any((folder / "ATen/core/Tensor.h").is_file() for folder in headers):
+        raise Unavailable(f"torch's C++ headers are not in {' or '.join(map(str, headers))}", _INSTALL_WHOLE_TORCH)
+    return [*headers, *(folder / "torch/csrc/api/include" for folder in headers)], [package / "lib"]
 
 
 def _run(command: list[str], folder: Path) -> "subprocess.CompletedProcess[str]":
