@@ -1,5 +1,6 @@
 import collections
 import functools
+import importlib.util
 import inspect
 import random
 from unittest import mock
@@ -112,7 +113,8 @@ def test_nested_arguments_and_patches_go_to_torchs_function(line):
 @pytest.mark.skipif("spmd_types" not in inspect.signature(local_map).parameters, reason="this torch lacks the option")
 def test_type_checking_is_left_to_torchs_function(line):
     x = put(GRID, line, *S)
-    same_as_stock(lambda: local_map(torch.neg, S, (S,), spmd_types=True)(x))
+    raised = same_as_stock(lambda: local_map(torch.neg, S, (S,), spmd_types=True)(x))
+    assert raised is (None if importlib.util.find_spec("spmd_types") else RuntimeError)
     assert "spmd_types" in reasons_taken_apart() and "local_map" not in hits()
 
 

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, _api
 from torch.distributed.tensor.experimental import register_sharding
 
 import dtensor_dispatch
-from support.dtensors import GRID, agrees_with_stock, assert_as_stock, declined, put, replayed
+from support.dtensors import GRID, assert_as_stock, declined, put, replayed
 from support.programs import FAKE_MESH, run_code
 
 aten = torch.ops.aten
@@ -36,13 +36,13 @@ def test_a_list_of_lists_of_tensors(line, define):
     op, _ = define("(Tensor a, Tensor[][] b) -> Tensor", lambda a, b: a + b[0][0])
     x = put(GRID, line, Shard(0))
     with declined("list of lists"):
-        agrees_with_stock(lambda: op(x, [[x, x], [x]]))
+        assert_as_stock(lambda: op(x, [[x, x], [x]]), raises=RuntimeError)
 
 
 def test_a_result_that_is_a_list_of_lists(line, define):
     op, _ = define("(Tensor a) -> Tensor[][]", lambda a: [[a * 1]])
     with declined("nested container"):
-        agrees_with_stock(lambda: op(put(GRID, line, Shard(0))))
+        assert_as_stock(lambda: op(put(GRID, line, Shard(0))), raises=RuntimeError)
 
 
 @pytest.mark.parametrize(
@@ -111,9 +111,12 @@ def test_the_boundary_when_a_slot_holds_junk_or_nothing(line, slot, use):
         return USES[use](x)
 
     USES[use](put(GRID, line, Shard(0)))
-    for change in [lambda x: delattr(x, slot), *[lambda x, junk=junk: setattr(x, slot, junk) for junk in JUNK]]:
+    with declined(""):
+        assert_as_stock(lambda: broken(lambda x: delattr(x, slot)), raises=AttributeError)
+    raises = None if (slot, use) == ("_spec", "to_local") else AttributeError  # stock only saves that for backward
+    for junk in JUNK:
         with declined(""):
-            agrees_with_stock(lambda: broken(change) is None)  # noqa: B023
+            assert_as_stock(lambda: broken(lambda x: setattr(x, slot, junk)), raises=raises)  # noqa: B023
 
 
 @pytest.mark.parametrize("junk", JUNK, ids=lambda junk: type(junk).__name__)
@@ -139,7 +142,7 @@ def test_an_async_tensor_that_holds_junk(junk):
         return pending.t() if junk != "itself" else pending + 1
 
     with declined("subclass"):
-        assert_as_stock(run, raises=Exception)
+        assert_as_stock(run, raises=AttributeError if junk == "nothing" else RuntimeError)
 
 
 def test_a_sparse_local_tensor(line):
@@ -147,19 +150,19 @@ def test_a_sparse_local_tensor(line):
     x.sum(1)
     x._local_tensor = x._local_tensor.to_sparse()
     with declined("not dense"):
-        agrees_with_stock(lambda: x.redistribute(line, [Shard(0)]).placements)
+        assert_as_stock(lambda: x.redistribute(line, [Shard(0)]).placements)
 
 
 def test_a_written_argument_that_is_none(line, define):
     op, _ = define("(Tensor a, Tensor(b!) out) -> Tensor(b!)", lambda a, out: a)
     with declined("writes to a plain tensor"):
-        agrees_with_stock(lambda: op(put(GRID, line, Shard(0)), None))
+        assert_as_stock(lambda: op(put(GRID, line, Shard(0)), None))
 
 
 @pytest.mark.parametrize("options", [{"layout": 99}, {"memory_format": 7}, {"layout": torch.jagged}], ids=str)
 def test_enums_that_the_planner_does_not_expect(line, options):
     x = put(GRID, line, Shard(0))
-    assert_as_stock(lambda: aten.zeros_like.default(x, **options), raises=Exception)
+    assert_as_stock(lambda: aten.zeros_like.default(x, **options), raises=(ValueError, RuntimeError))
     assert not [reason for _, reason in dtensor_dispatch.stats().fallbacks if "a bug" in reason]
 
 

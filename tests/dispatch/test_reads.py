@@ -222,6 +222,7 @@ def test_copies_and_pickles_are_as_on_stock(box):
         meshes = [copy.copy(held[0]), copy.deepcopy(held[0]), pickle.loads(pickle.dumps(held))[0]]
         return [(repr(vars(mesh)), mesh.shape, mesh["tp"].get_group()) for mesh in meshes], pickle.dumps(held[1:])
 
+    assert copies()  # or both sides might raise
     assert_as_stock([(copies,)])
 
 

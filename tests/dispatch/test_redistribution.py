@@ -77,7 +77,7 @@ def test_only_some_ranks_enabled(mesh):
         for run in (there_and_back(x, target), lambda: (x.softmax(0) @ x.t()).full_tensor()):  # noqa: B023
             with on_stock():
                 expected = outcome(run)
-            assert outcome(run) == expected
+            assert outcome(run) == expected and not isinstance(expected[0], type), (source, target, expected)
     assert bool(dtensor_dispatch.stats().hits) == dist.get_rank() % 2
 
 
@@ -95,7 +95,9 @@ def test_an_accelerator_mesh_uses_one_all_to_all():
 @pytest.mark.parametrize("target", [(Replicate(), STRIDED), (STRIDED, STRIDED)], ids=str)
 def test_a_shard_that_torchs_steps_leave_too_short_is_not_padded(square, target):
     x = put(torch.ones(8, 4), square, Shard(0), Replicate())
-    if not agrees_with_stock(lambda: x.redistribute(square, target), values=False):
+    if raised := agrees_with_stock(lambda: x.redistribute(square, target), values=False):
+        assert raised is RuntimeError
+    else:
         assert (
             x.redistribute(square, target).to_local().shape == put(torch.ones(8, 4), square, *target).to_local().shape
         )
