@@ -30,6 +30,9 @@ def find_python(version: str) -> str | None:
     return None
 
 
+TORCHTITAN_TORCH, TORCHTITAN_PYTHON = "2.16", find_python("3.13") or sys.executable
+
+
 def legs(*pairs: tuple[str, str]) -> list[nox.param]:
     return [nox.param(find_python(python) or sys.executable, python, torch, id=torch) for torch, python in pairs]
 
@@ -161,10 +164,10 @@ def stress(session: nox.Session) -> None:
     session.run("pytest", "-m", "slow", "tests/tls", *session.posargs)
 
 
-@nox.session(python=find_python("3.11") or sys.executable)
+@nox.session(python=TORCHTITAN_PYTHON)
 def torchtitan(session: nox.Session) -> None:
     """Hold torchtitan's own training step to stock's bits, on four gloo ranks."""
-    install(session, "pytest>=8", "-r", "requirements/torchtitan.txt")
+    install(session, "pytest>=8", "-r", "requirements/torchtitan.txt", torch=TORCHTITAN_TORCH)
     session.run("pytest", "-m", "slow", "tests/trainers", *session.posargs)
 
 
@@ -187,14 +190,30 @@ def sanitize(session: nox.Session) -> None:
     )
 
 
+def torchtitan_environment(session: nox.Session) -> str:
+    """Make a second environment, with torchtitan and the torch that it needs. Return its Python."""
+    folder = Path(session.create_tmp()).absolute()
+    python = str(folder / "torchtitan" / "bin" / "python")
+    pip = (python, "-m", "pip", "install")
+    requirements = ("-r", f"requirements/torch-{TORCHTITAN_TORCH}.txt", "-r", "requirements/torchtitan.txt")
+    for command in (
+        (TORCHTITAN_PYTHON, "-m", "venv", str(folder / "torchtitan")),
+        (*pip, *requirements),
+        (*pip, "--force-reinstall", "--no-deps", *map(str, folder.glob("dist/*.whl"))),  # from `install_ours`
+    ):
+        session.run_install(*command, external=True, silent=True)
+    return python
+
+
 @nox.session(venv_backend="none" if ON_CUDA else "venv")
 def bench(session: nox.Session) -> None:
     """Write docs/benchmarks. With `-- --device cuda`, use the active environment's torch and transformers."""
-    if not ON_CUDA:
-        install(session, "matplotlib", "-r", "requirements/torchtitan.txt")
-        # Apart, since torchtitan's data sets, which are not used here, pin a hub client that transformers rejects.
-        session.install("-r", "requirements/tests.txt")
-    session.run("python", "benchmarks/run.py", *session.posargs, env=from_checkout() if ON_CUDA else None)
+    if ON_CUDA:
+        session.run("python", "benchmarks/run.py", *session.posargs, env=from_checkout())
+    else:
+        install(session, "matplotlib", "spmd-types==0.3.1", "-r", "requirements/tests.txt")
+        second = torchtitan_environment(session)
+        session.run("python", "benchmarks/run.py", "--torchtitan-python", second, *session.posargs)
 
 
 @nox.session

@@ -22,7 +22,7 @@ Work = Callable[[], object]
 
 class Case(NamedTuple):
     name: str
-    plain: Work  # one rank's arithmetic on plain tensors
+    plain: Work | None  # one rank's arithmetic on plain tensors
     stock: Work  # timed with dtensor-dispatch off
     ours: Work | None = None  # timed with it on; by default the same work
     spmd_types: Work | None = None

@@ -1,122 +1,150 @@
-"""torchtitan 0.3.0's own training step, for a small Llama under FSDP2 and tensor parallelism, on the CPU.
+"""torchtitan 0.4.0's own training step, for a small Llama and a small mixture of experts, on the CPU.
 
-Importing this module points torchtitan at the CPU. It reads no data set, and uses SDPA, since flex attention has no
-backward there.
+Importing this module points torchtitan at the CPU. Its defaults stay, but for these: the tokens are random, attention
+is SDPA, parameters stay in float32, and there are no CUDA graphs or compiled regions.
 """
 
 import atexit
 import dataclasses
-import functools
 import logging
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
+import torchtitan.tools.utils as platform
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 
 from cases import Case
 
 os.environ.setdefault("LOCAL_RANK", "0")
-sys.modules["torchtitan.distributed.minimal_async_ep.kernels"] = mock.MagicMock()  # needs Triton
-
-import torchtitan.tools.utils as platform  # noqa: E402
-
+# torchtitan's other modules copy these as they are imported.
 vars(platform).update(device_type="cpu", device_module=torch.cpu, get_local_device=lambda: torch.device("cpu"))
+vars(torch.cpu).setdefault("empty_cache", lambda: None)
 
-from torchtitan.components import metrics  # noqa: E402
-from torchtitan.distributed.activation_checkpoint import SelectiveAC  # noqa: E402
-from torchtitan.models import common, llama3  # noqa: E402
-from torchtitan.models.common.attention import ScaledDotProductAttention  # noqa: E402
-from torchtitan.models.llama3.config_registry import llama3_debugmodel  # noqa: E402
-
-LAYERS, WIDTH, HEADS, VOCABULARY, BATCH, LENGTH = 4, 32, 4, 128, 2, 16
-TENSOR_PARALLEL_RANKS = 2  # FSDP2 takes the others
+from torchtitan.observability import metrics  # noqa: E402
 
 _monitor = mock.MagicMock(device_name="A100")  # it must know the name
 _monitor.get_peak_stats.return_value.configure_mock(max_reserved_gib=0.0, max_reserved_pct=0.0)
 metrics.build_device_memory_monitor = lambda: _monitor
-llama3.get_attention_config = lambda backend: ScaledDotProductAttention.Config()
+
+from torchtitan.components.data.types import TokenizedTrainingMicrobatch  # noqa: E402
+from torchtitan.config.parallelism import ParallelismConfig  # noqa: E402
+from torchtitan.models.common.attention.attention import VarlenInnerAttention  # noqa: E402
+from torchtitan.models.llama3.flavors import _build_llama3_layers  # noqa: E402
+from torchtitan.models.qwen3.flavors import _build_qwen3_moe_layers  # noqa: E402
+from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel  # noqa: E402
+from torchtitan_recipes.tests.models.qwen3 import qwen3_moe_debug  # noqa: E402
+
+LAYERS, WIDTH, HEADS, VOCABULARY, BATCH, LENGTH = 4, 32, 4, 128, 2, 16
+TOKENS = BATCH * LENGTH
+
+
+class Setup(NamedTuple):
+    tensor_ranks: int = 1  # FSDP2 takes the others
+    expert_ranks: int = 1  # more than one makes the model a mixture of experts
+    checkpointed: bool = False
+
+
+SETUPS = {
+    "FSDP2": Setup(),
+    "FSDP2 with tensor parallel": Setup(tensor_ranks=2),
+    "the same, activation checkpointing": Setup(tensor_ranks=2, checkpointed=True),
+    "MoE, tensor and expert parallel": Setup(tensor_ranks=2, expert_ranks=2),
+}
+
+
+def _attention(
+    self: Any, q_THK: torch.Tensor, k_THK: torch.Tensor, v_THV: torch.Tensor, *, scale: float | None, **unused: Any
+) -> torch.Tensor:
+    """Varlen attention has no CPU kernel, but documents of one length make a batch. torchtitan passes these by name."""
+    query, key, value = (packed.unflatten(0, (BATCH, LENGTH)).movedim(2, 1) for packed in (q_THK, k_THK, v_THV))
+    return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale).movedim(1, 2).flatten(0, 1)
+
+
+VarlenInnerAttention.forward = _attention
 logging.disable(logging.WARNING)
 
 
-def _small(model: Any) -> Any:
-    rope = common.ComplexRoPE.Config(dim=WIDTH // HEADS, max_seq_len=LENGTH, theta=500_000, scaling="llama")
-    sizes = {"n_layers": LAYERS, "dim": WIDTH, "n_heads": HEADS, "hidden_dim": 2 * WIDTH}
+def _small_layers(config: Any, has_experts: bool) -> list[Any]:
+    rope = dataclasses.replace(config.model.layers[0].attention.rope, dim=WIDTH // HEADS)
+    common = {"n_layers": LAYERS, "dim": WIDTH, "n_heads": HEADS, "n_kv_heads": HEADS, "rope": rope}
+    common |= {"attn_backend": "varlen", "enable_sp": config.parallelism.enable_sequence_parallel}
+    if not has_experts:
+        return _build_llama3_layers(**common, hidden_dim=2 * WIDTH)
+    experts = {"num_experts": 8, "top_k": 2, "moe_hidden_dim": WIDTH, "enable_ep": True}
+    return _build_qwen3_moe_layers(**common, **experts, head_dim=WIDTH // HEADS)
+
+
+def _small(model: Any, layers: list[Any]) -> Any:
     parts = {
         "tok_embeddings": {"num_embeddings": VOCABULARY, "embedding_dim": WIDTH},
         "norm": {"normalized_shape": WIDTH},
         "lm_head": {"in_features": WIDTH, "out_features": VOCABULARY},
     }
+    resized = {name: dataclasses.replace(getattr(model, name), **changes) for name, changes in parts.items()}
     return dataclasses.replace(
-        model,
-        dim=WIDTH,
-        vocab_size=VOCABULARY,
-        layers=llama3._build_llama3_layers(**sizes, rope=rope, attn_backend="flex"),
-        **{name: dataclasses.replace(getattr(model, name), **changes) for name, changes in parts.items()},
+        model, dim=WIDTH, vocab_size=VOCABULARY, layers=layers, local_compile_regions=[], **resized
     )
 
 
-def _left_whole(model: torch.nn.Module, *, ac_config: Any, dump_folder: str, **unused: Any) -> torch.nn.Module:
-    if ac_config is not None:
-        ac_config.build(dump_folder=dump_folder).apply(model)
-    return model
-
-
-def _configuration(checkpointed: bool, sharded: bool) -> Any:
-    config = llama3_debugmodel()
-    config.model_spec.model = _small(config.model_spec.model)
+def _configuration(setup: Setup) -> Any:
+    has_experts = setup.expert_ranks > 1
+    degrees = {"tensor_parallel_degree": setup.tensor_ranks, "expert_parallel_degree": setup.expert_ranks}
+    config = (qwen3_moe_debug if has_experts else llama3_debugmodel)(LENGTH, parallelism=ParallelismConfig(**degrees))
+    config.model = _small(config.model, _small_layers(config, has_experts))
     config.loss.loss_fn.global_vocab_size = VOCABULARY
-    config.activation_checkpoint = SelectiveAC.Config() if checkpointed else None
-    config.parallelism.spmd_backend = "partial_dtensor"  # its default, spmd_types, has next to no DTensor ops
-    if sharded:
-        config.parallelism.tensor_parallel_degree = TENSOR_PARALLEL_RANKS
-    else:
-        config.model_spec.parallelize_fn = _left_whole
-    sizes = {"seq_len": LENGTH, "local_batch_size": BATCH, "steps": 10**6}
+    if not setup.checkpointed:
+        config.activation_remat = None
+    sizes = {"num_tokens_per_microbatch_per_dp_rank": TOKENS, "steps": 10**6}
     config.training = dataclasses.replace(
         config.training, **sizes, mixed_precision_param="float32", disable_cuda_graphs=True
     )
     config.debug.seed, config.dump_folder = 0, tempfile.mkdtemp()
     atexit.register(shutil.rmtree, config.dump_folder, ignore_errors=True)
-    config.tokenizer, config.dataloader = mock.MagicMock(), mock.MagicMock()
+    config.tokenizer, config.dataloader = mock.MagicMock(), mock.MagicMock(max_num_documents=None)
     return config
 
 
-def _batches() -> Iterator[tuple[dict[str, torch.Tensor], torch.Tensor]]:
-    generator = torch.Generator().manual_seed(torch.distributed.get_rank() // TENSOR_PARALLEL_RANKS)
-    positions = torch.arange(LENGTH).expand(BATCH, LENGTH).contiguous()
+def _batches(seed: int) -> Iterator[TokenizedTrainingMicrobatch]:
+    generator = torch.Generator().manual_seed(seed)
+    fixed = {
+        "positions": torch.arange(TOKENS) % LENGTH,
+        "padding_mask": torch.full([TOKENS], False),
+        "loss_token_counts": torch.tensor(TOKENS),
+        "routing_token_counts": torch.tensor([TOKENS]),
+    }
     while True:
-        tokens, labels = torch.randint(VOCABULARY, (2, BATCH, LENGTH), generator=generator)
-        yield {"input": tokens, "positions": positions}, labels
+        tokens, labels = torch.randint(VOCABULARY, (2, TOKENS), generator=generator)
+        yield TokenizedTrainingMicrobatch(input=tokens, labels=labels, **fixed)
 
 
 class Training:
     """Calling it takes a step. With `logs`, it returns the loss, as torchtitan works it out for its log."""
 
-    def __init__(self, checkpointed: bool, sharded: bool = True, logs: bool = False) -> None:
-        config = _configuration(checkpointed, sharded)
+    def __init__(self, setup: Setup, logs: bool = False) -> None:
+        config = _configuration(setup)
         with mock.patch.object(type(config), "to_dict", return_value={}):  # which cannot take the mocks
-            self.trainer = config.build()
-        [self.model] = self.trainer.model_parts
+            self._trainer = config.build()
+        [self.model] = self._trainer.engine.model_parts
         for module in self.model.modules():
-            if isinstance(module, torch.distributed.fsdp.FSDPModule):
+            if isinstance(module, FSDPModule):
                 module.set_force_sum_reduction_for_comms(True)  # gloo cannot scale as it sums
         self._loss: float | None = None
-        self.trainer.metrics_processor.should_log = lambda step: logs
-        self.trainer.metrics_processor.log = lambda step, loss, *rest, **extra: setattr(self, "_loss", loss)
-        self._step = functools.partial(self.trainer.train_step, _batches())
+        self._trainer.metrics_processor.should_log = lambda step: logs
+        self._trainer.metrics_processor.log = lambda step, loss, *rest, **extra: setattr(self, "_loss", loss)
+        self._batches = _batches(seed=torch.distributed.get_rank() // setup.tensor_ranks)
 
     def __call__(self) -> float | None:
-        self.trainer.step += 1
-        self._step()
+        self._trainer.train_step(self._batches)
         return self._loss
 
 
 def steps(mesh: DeviceMesh) -> Iterator[Case]:
-    for name, checkpointed in (("FSDP2 with tensor parallel", False), ("the same, selective checkpointing", True)):
-        yield Case(name, Training(checkpointed, sharded=False), Training(checkpointed))
+    for name, setup in SETUPS.items():
+        yield Case(name, None, Training(setup))  # torchtitan applies FSDP2 even on one rank, so there is no plain model

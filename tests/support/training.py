@@ -17,7 +17,7 @@ def import_benchmark(name):
     return importlib.import_module(name)
 
 
-def assert_trains_as_stock(start):
+def assert_trains_as_stock(start, fewest_hits=500):
     """`start()` gives a training with a `model`. Calling that takes a step and returns the loss."""
 
     def train():
@@ -36,4 +36,5 @@ def assert_trains_as_stock(start):
     losses, shards, sent, stats = train()
     assert losses == stock_losses and len(set(losses)) == len(losses) and sent == stock_sent
     torch.testing.assert_close(shards, stock_shards, rtol=0, atol=0)
-    assert stats.hits > 500 and stats.hits >= 0.98 * (stats.hits + stats.misses + sum(stats.fallbacks.values())), stats
+    assert stats.hits >= fewest_hits, stats
+    assert stats.hits >= 0.98 * (stats.hits + stats.misses + sum(stats.fallbacks.values())), stats

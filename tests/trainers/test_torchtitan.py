@@ -12,9 +12,14 @@ from support.training import assert_trains_as_stock, import_benchmark
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="no torchtitan")]
 
 
-@pytest.mark.parametrize("checkpointed", [False, True], ids=["whole", "selective checkpointing"])
+@pytest.mark.parametrize(
+    "setup",
+    [{}, {"tensor_ranks": 2}, {"tensor_ranks": 2, "checkpointed": True}, {"tensor_ranks": 2, "expert_ranks": 2}],
+    ids=["FSDP2", "tensor parallel", "checkpointing", "experts"],
+)
 @on_ranks(2, 2)
-def test_llama_trains_as_on_stock(mesh, checkpointed):
+def test_it_trains_as_on_stock(mesh, setup):
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(mesh.size()))
     titan = import_benchmark("titan")
-    assert_trains_as_stock(lambda: titan.Training(checkpointed, logs=True))
+    # Its activations are plain tensors, so a step has few hits.
+    assert_trains_as_stock(lambda: titan.Training(titan.Setup(**setup), logs=True), fewest_hits=50)
