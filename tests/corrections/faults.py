@@ -65,6 +65,11 @@ def add_in_lists(x, y):
     torch._foreach_add_([x], [y])
 
 
+def step_fused(weight, gradient):
+    weight.grad = gradient
+    torch.optim.AdamW([weight], 0.5, fused=True).step()
+
+
 def gradient_of_last_columns(x, gradient):
     return torch.autograd.grad(x.requires_grad_().narrow(-1, 1, 4), x, gradient)
 
@@ -201,6 +206,9 @@ FAULTS = {
         [(grid(2, 2), SUM), (grid(2), SUM), (grid(2).cos(), SUM)],
         versions=since("2.12"),
         compiles=False,
+    ),
+    "a fused step with a gradient in another layout": Fault(
+        Kind.MISFIT, step_fused, [(grid(4, 3), COLUMNS), (grid(4, 3) * 9, ROWS)], compiles=False
     ),
     "squeezing a short shard": Fault(Kind.MISFIT, torch.squeeze_copy, [(grid(3, 1, 2), ROWS)]),
     "filling a row": Fault(Kind.COPIED_VIEW, fill_first_row, [(grid(4, 2), ROWS)]),

@@ -48,6 +48,15 @@ def test_lookups_give_what_stock_and_plain_tensors_give(mesh):
                 assert torch.equal(reduced.full_tensor(), table[tokens])
 
 
+@on_ranks(2, 2)
+def test_indices_that_are_also_cut_along_another_mesh_dimension(mesh):
+    dtensor_dispatch.enable(strict=True)
+    table, places = torch.randn(6, 2), torch.tensor([[1], [0], [0], [1], [1], [0]])
+    for layout in ([Replicate()] * 2, [Shard(0)] * 2) * 2:
+        found = put(table, mesh, Shard(1), Shard(0)).gather(1, put(places, mesh, *layout))
+        assert torch.equal(found.full_tensor(), table.gather(1, places))
+
+
 @on_ranks(2)
 def test_ops_reduce_what_a_lookup_gave(mesh):
     dtensor_dispatch.enable(strict=True, corrections=False)

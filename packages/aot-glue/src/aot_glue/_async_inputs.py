@@ -31,7 +31,7 @@ def keeping_gradients(examples: list[Any]) -> Iterator[None]:
             if _needs_gradient(original) and not fakes[place].requires_grad:
                 with torch.enable_grad():
                     leaf = fakes[place].detach().requires_grad_()
-                    fakes[place] = leaf if original.is_leaf else _WithHistory.apply(leaf)
+                    fakes[place] = leaf if original.is_leaf else _WithHistory.apply(leaf)  # type: ignore[no-untyped-call]
         return made
 
     # On disk, the graph must not be taken for one of plain inputs, which waits for nothing.

@@ -126,7 +126,7 @@ class Records:
         """Copies that were made alike, as for `x[:2]` and `x[2:]`, stay current without communication."""
         current = [copy.address]
         for address in self.copies_of[copy.base_address] - self.stale - {copy.address}:
-            twin, reference = self.copies.get(address, (None, None))
+            twin, reference = self.copies.get(address, (None, lambda: None))
             if twin and twin.is_twin_of(copy) and (storage := reference()) is not None:
                 twin.tensors(storage)[0][box].copy_(made[box])
                 self.mark_stale(address)

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .. import _torch
@@ -15,6 +15,7 @@ from . import (
     conjugates,
     convolutions,
     empty_shards,
+    fused,
     gathers,
     gradients,
     graphs,
@@ -40,7 +41,7 @@ from .shares import replicated
 # The first that objects to a decision has its way.
 _REVIEWERS = [
     one.review
-    for one in (partials, terms, whole_dims, misfits, empty_shards, means, writes, integers, lookups, conjugates)
+    for one in (partials, terms, whole_dims, misfits, empty_shards, means, writes, fused, integers, lookups, conjugates)
 ]
 # Those that leave the decision as it is.
 _RUNNERS = [writes.review, results.review, keys.review]
@@ -97,7 +98,7 @@ def _handle(
     return ours(stock, op, args, kwargs) if kinds.is_on(kind) else stock(op, args, kwargs)
 
 
-def _first_remedy(decision: Decision, reviewers: list[Callable[[Decision], Remedy]]) -> Remedy:
+def _first_remedy(decision: Decision, reviewers: Sequence[Callable[[Decision], Remedy]]) -> Remedy:
     remedies = (review(decision) for review in reviewers)
     return next((remedy for remedy in remedies if remedy and kinds.is_on(remedy.kind)), None)
 

@@ -16,6 +16,7 @@ from .. import _torch
 from .._torch import DTensorSpec, decisions
 from . import kinds
 from .decisions import Decision, Handled, Remedy, Replicated
+from .shares import replicated
 
 
 class _AppliedMask(decisions.MaskBuffer):
@@ -71,8 +72,15 @@ def review(decision: Decision) -> Remedy:
         decision.sharding, output_spec=replaced(decision.results[0]), redistribute_schema=wanted
     )
 
+    # The mask must be worked out from the indices that this rank ends up with.
+    indices, unmasked = decision.given[1], replicated(decision.used[1], dims)
+    is_masked_last = indices.mesh.ndim == 1 or indices.placements == unmasked.placements
+
     def look_up(op: _torch.Op, args: Any, kwargs: Any) -> Any:
-        result = decisions.run_as_decided(op, args, decisions.describe_call(op, args, kwargs), sharding)
+        call = decisions.describe_call(op, args, kwargs)
+        if not is_masked_last:
+            decisions.move_operand(call, 1, unmasked)
+        result = decisions.run_as_decided(op, args, call, sharding)
         spec, local = _torch.spec_of(result), _torch.local_of(result)
         zero_foreign_rows([applied], local)
         if not decisions.is_tracing():
@@ -81,7 +89,7 @@ def review(decision: Decision) -> Remedy:
         placements = [_torch.Partial() if _is_mask(one) else one for one in spec.placements]
         return decisions.wrap(local, decisions.placed(spec, placements))
 
-    return Handled(kinds.Kind.SHARED_MASK, look_up, replayed_as=sharding)
+    return Handled(kinds.Kind.SHARED_MASK, look_up, replayed_as=sharding if is_masked_last else None)
 
 
 def zero_foreign_rows(placements: Sequence[Any], rows: torch.Tensor) -> None:

@@ -4,7 +4,7 @@ torch guesses from an op's name whether it writes, and trusts a cached spec. We 
 """
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -26,7 +26,8 @@ def review(decision: Decision) -> Remedy:
 
 def _changes_device(op: _torch.Op) -> bool:
     """torch takes such a result for a view, and gives it the storage of a tensor on another device."""
-    return op.name().startswith("aten::to.") and op.name() != "aten::to.dtype"
+    name: str = op.name()
+    return name.startswith("aten::to.") and name != "aten::to.dtype"
 
 
 def by_schema(decision: Decision) -> Handled:
@@ -67,11 +68,11 @@ def _finish(op: _torch.Op, args: Any, kwargs: Any, sharding: decisions.OutputSha
         views.after_write(op, args, kwargs)
         return decisions.wrap_results(local, sharding.output_spec)
     is_one = len(schema.returns) == 1
-    ends = zip(schema.returns, *([one] if is_one else one for one in (local, sharding.output_spec)), strict=True)  # type: ignore[call-overload]
+    values, specs = ([local], [sharding.output_spec]) if is_one else (local, cast(Any, sharding.output_spec))
     results = []
-    for returned, value, spec in ends:
+    for returned, value, spec in zip(schema.returns, values, specs, strict=True):
         written = _returned_argument(op, args, kwargs, returned)
-        if isinstance(written, DTensor) and spec is not None:
+        if isinstance(written, DTensor) and isinstance(spec, DTensorSpec):
             respecify(op, written, spec)
         results.append(decisions.wrap_results(value, spec) if written is None else written)
     views.after_write(op, args, kwargs)

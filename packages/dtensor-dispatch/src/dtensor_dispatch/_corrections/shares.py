@@ -62,6 +62,10 @@ def moved_exactly(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
     return decisions.wrap(torch.empty_like(local).copy_(own_share(local, spec, dims)), spec)
 
 
+def packed(tensor: DTensor) -> DTensor:
+    return decisions.wrap(_torch.local_of(tensor).contiguous(), _torch.spec_of(tensor))
+
+
 def warn_of_lost_write(op: _torch.Op, kind: kinds.Kind = kinds.Kind.LOST_WRITE) -> None:
     message = (
         f"{op} writes to a redistributed copy of a DTensor, so the DTensor does not change. "

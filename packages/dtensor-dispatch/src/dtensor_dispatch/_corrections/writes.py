@@ -10,7 +10,7 @@ from .._planning.ops.effects import written_in
 from .._torch import DTensor, decisions
 from . import kinds
 from .decisions import Decision, Handled, Remedy
-from .shares import can_share_out, moved_exactly, shared_out_dims, term_for, warn_of_lost_write
+from .shares import can_share_out, moved_exactly, packed, shared_out_dims, term_for, warn_of_lost_write
 from .views import after_write_to
 
 
@@ -43,7 +43,7 @@ def _through_copies(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         if (placements := next(each)) is None or not isinstance(tensor, DTensor):
             return tensor
-        originals.append((tensor, moved_exactly(tensor, placements)))
+        originals.append((tensor, packed(moved_exactly(tensor, placements))))
         return originals[-1][1]
 
     result = op(*decisions.tree_map_only(torch.Tensor, copy, args), **kwargs)

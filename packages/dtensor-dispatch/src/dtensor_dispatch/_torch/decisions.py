@@ -184,6 +184,14 @@ def local_arguments(op: Any, args: Any, kwargs: Any, sharding: OutputSharding) -
     return call.local_args, call.local_kwargs
 
 
+def move_operand(call: Any, place: int, target: DTensorSpec) -> None:
+    """Counting the arguments that are tensors."""
+    position = [at for at, one in enumerate(call.flat_args_schema) if isinstance(one, DTensorSpec)][place]
+    local = moved_local(call.local_args[position], call.flat_args_schema[position], target)
+    call.local_args = (*call.local_args[:position], local, *call.local_args[position + 1 :])
+    call.flat_args_schema[position] = target
+
+
 def local_results(op: Any, args: Any, kwargs: Any, sharding: OutputSharding, call: Any = None) -> Any:
     call = call or describe_call(op, args, kwargs)
     call.output_sharding = sharding

@@ -21,7 +21,7 @@ def compiled_graphs() -> Iterator[tuple[Any, torch.fx.GraphModule]]:
     """Dynamo's graph for all that AOTAutograd has compiled, each with the guards under which it runs."""
     for code in filter(None, [seen() for seen in convert_frame.input_codes.seen]):
         for entry in eval_frame._debug_get_cache_entry_list(code):
-            scope = getattr(entry.guard_manager, "global_scope", None)  # None once it is invalidated
+            scope: Any = getattr(entry.guard_manager, "global_scope", None)  # None once it is invalidated
             for name in entry.code.co_names if scope else ():
                 compiled = scope["G"].get(name) if name.startswith("__compiled_fn") else None
                 # AOTAutograd gives its result some methods of the graph, which is all that still leads to it.
@@ -65,7 +65,7 @@ def tangent_for(output: torch.Tensor) -> Any:
 
 def with_history(leaf: torch.Tensor) -> torch.Tensor:
     """The same fake tensor as the result of an op, so that a graph may write to it."""
-    return _History.apply(leaf)  # type: ignore[no-any-return]
+    return _History.apply(leaf)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _History(torch.autograd.Function):
