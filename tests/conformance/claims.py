@@ -1,41 +1,69 @@
-"""Whether the calls that corrections change need it: on two real ranks, stock must be wrong for some values."""
+"""The calls that corrections change, on two real ranks: stock must be wrong for some values, and we for none."""
 
 import functools
 import logging
 import warnings
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+import dtensor_dispatch
 from support.lockstep import Lockstep
 from support.ranks import on_ranks
-from support.truth import Verdict, judge, spread
+from support.truth import Verdict, is_finite, judge, spread
 
 from .harness import all_ops, arguments_of, placement_for, samples_of, variants
 
+# For the floats of a sample. Equal values tie across ranks, and zeros are made of terms that cancel.
+VALUES = torch.clone, torch.ones_like, torch.zeros_like
 
-def is_needed(claim, mesh, lockstep):
-    info = all_ops()[claim.index]
-    sample, call = samples_of(info)[claim.sample], dict(variants(info))[claim.variant]
 
-    def run(convert):
-        args, kwargs = arguments_of(sample, convert)
+def with_cancelling_terms(tensor, mesh, layout):
+    spread_out = spread(tensor, mesh, placement_for(tensor, layout))
+    if spread_out.placements[0].is_partial() and not tensor.any():
+        spread_out._local_tensor.data.fill_((1, -1)[mesh.get_rank()])
+    return spread_out
+
+
+def verdicts_on(claim, sample, mesh, lockstep):
+    """Yield one for each of `VALUES`, with what this rank saw."""
+    call = dict(variants(all_ops()[claim.index]))[claim.variant]
+
+    def run(values, convert):
+        args, kwargs = arguments_of(sample, lambda x: convert(values(x) if x.is_floating_point() else x))
+        if values is torch.ones_like:  # a momentum of 0, say, hides a lost write
+            args, kwargs = tree_map_only(float, lambda x: x or 1.0, (args, kwargs))
+        torch.manual_seed(0)
         return call(args, kwargs), [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
 
-    try:
-        expected = run(lambda x: x.detach().contiguous().clone())
-    except Exception:
-        expected = None
-    on_stock = functools.partial(run, lambda x: spread(x, mesh, placement_for(x, claim.layout)))
-    return judge(lockstep, on_stock, expected)[0] is not Verdict.RIGHT
+    for values in VALUES:
+        try:
+            expected = run(values, lambda x: x.detach().contiguous().clone())
+        except Exception:
+            expected = None
+        if values is torch.clone or (expected is not None and is_finite(expected)):
+            on_dtensors = functools.partial(run, values, lambda x: with_cancelling_terms(x, mesh, claim.layout))
+            verdict, seen = judge(lockstep, on_dtensors, expected)
+            yield Verdict.RIGHT if expected is None and verdict is Verdict.RAISES else verdict, seen
+
+
+def objection_to(claim, mesh, lockstep):
+    sample = samples_of(all_ops()[claim.index])[claim.sample]
+    calls = [claim, claim._replace(variant="forward")] if claim.variant == "out" else [claim]  # which makes its `out`
+    if all(verdict is Verdict.RIGHT for one in calls for verdict, _ in verdicts_on(one, sample, mesh, lockstep)):
+        return "stock is right"
+    with dtensor_dispatch.enabled(strict=True):
+        for verdict, seen in verdicts_on(claim, sample, mesh, lockstep):
+            if verdict not in (Verdict.RIGHT, Verdict.WARNS):
+                return f"{verdict.name} with us ({' '.join(str(seen).split())[:200]})"
+    return None
 
 
 @on_ranks(2, timeout=3600)
-def assert_needed(mesh, claims):
+def assert_justified(mesh, claims):
     warnings.simplefilter("ignore")
     logging.disable()
     with Lockstep().watching() as lockstep:
-        needless = [claim.text[:600] for claim in claims if not is_needed(claim, mesh, lockstep)]
-    if mesh.get_rank() == 0:
-        print(f"corrections changed {len(claims)} calls")
-    assert not needless, "\n".join(["stock is right on these calls, which a correction changes:", *needless])
+        found = [(objection_to(claim, mesh, lockstep), claim.text) for claim in claims]
+    objections = [f"{objection}: {text[:600]}" for objection, text in found if objection]
+    assert not objections, "\n".join(["a correction changes these calls:", *objections])

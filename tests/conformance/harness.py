@@ -2,7 +2,7 @@
 
 One process plays the last of two ranks, whose shard is the short one. Its peer is taken to
 hold the same data, so collectives have fixed results and an error on one rank hangs no one.
-Values then cannot be held against plain tensors, so `claims.py` settles on real ranks whether a correction was needed.
+Values then cannot be held against plain tensors, so `claims.py` judges corrected calls on real ranks.
 """
 
 import collections
@@ -24,11 +24,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import dtensor_dispatch
-from dtensor_dispatch._corrections import kinds, ties
-from dtensor_dispatch._torch import decisions
+from dtensor_dispatch._corrections import kinds
 from support.dtensors import describe, first_difference, on_stock, put
 from support.fused import COMPOSITE_OPS, hits, without_graph
 
+from .shortcuts import sample_inputs
 from .stock_faults import STOCK_FAULTS, is_stock_fault
 
 STOCK_SECONDS = 1.5  # torch plans some ops by trying each layout on their decomposition, which can take minutes
@@ -49,7 +49,7 @@ class Difference(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """A call on which a correction made us differ from stock."""
+    """A call on which we differ from stock in a way that only real ranks can judge."""
 
     index: int  # of the op
     sample: int  # its place in `samples_of`
@@ -118,6 +118,13 @@ def arguments_of(sample, convert=lambda x: x.detach().contiguous().clone()):
     return tree_map_only(torch.Tensor, convert, ((sample.input, *sample.args), sample.kwargs))
 
 
+def zero_masked_rows(result):
+    """Stock's lookup has garbage in other ranks' rows until it is reduced. A corrected one must have zeros."""
+    for placement in getattr(result, "placements", ()):
+        if hasattr(placement, "mask_buffer") and placement.mask_buffer.data is not None:
+            placement.mask_buffer.apply_mask(result._local_tensor.data)
+
+
 def observe(call, sample, layout, mesh, values):
     args, kwargs = arguments_of(sample, lambda x: put(x, mesh, placement_for(x, layout)))
     dtensor_dispatch.reset_stats()
@@ -129,6 +136,8 @@ def observe(call, sample, layout, mesh, values):
         return type(error), issued.copy()
     inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     outputs = [x for x in results if isinstance(x, torch.Tensor)]
+    for output in outputs:
+        zero_masked_rows(output)
     aliasing = [[(a is b, torch._C._is_alias_of(a, b)) for b in inputs] for a in outputs]
     return describe(results, values), describe(inputs, values), aliasing, [x._version for x in inputs], issued.copy()
 
@@ -149,18 +158,25 @@ def time_limit(seconds=STOCK_SECONDS):
 
 def samples_of(info):
     dtype = next((d for d in (torch.float32, torch.int64, torch.complex64) if info.supports_dtype(d, "cpu")), None)
-    return list(filter(is_ordinary, info.sample_inputs("cpu", dtype))) if dtype else []
+    torch.manual_seed(0)  # for the same values in every process
+    return list(filter(is_ordinary, sample_inputs(info, dtype, False))) if dtype else []
 
 
-def has_plain_shapes(got, call, sample):
-    """And dtypes, in the DTensors and in their specs."""
+def plain_shapes(call, sample):
+    """The shape and dtype of each result on plain tensors, or None if the call raises."""
     try:
-        plain = [(tuple(x.shape), x.dtype) for x in tree_leaves(call(*arguments_of(sample))) if torch.is_tensor(x)]
+        return [{(tuple(x.shape), x.dtype)} for x in tree_leaves(call(*arguments_of(sample))) if torch.is_tensor(x)]
     except Exception:
-        return isinstance(got[0], type)
-    tensors = [] if isinstance(got[0], type) else [one for one in got[0] if isinstance(one, dict)]
+        return None
+
+
+def shapes_in(account):
+    """The same from `observe`. A DTensor has two if its spec disagrees with it."""
+    if isinstance(account[0], type):
+        return None
+    tensors = [one for one in account[0] if isinstance(one, dict)]
     metas = [(one["meta"], one["spec"][2] if "spec" in one else one["meta"]) for one in tensors]
-    return [{(meta[0], meta[-1]) for meta in both} for both in metas] == [{one} for one in plain]
+    return [{(meta[0], meta[-1]) for meta in both} for both in metas]
 
 
 def corrections_for(run):
@@ -217,22 +233,28 @@ def check_op(index, sample_count, keep=lambda sample: True):
                 found = list(differing(run, expected))
                 if not isinstance(expected[0], type):
                     count_calls(counts)
-                noted = corrections_for(run) if found and corrects else []
+                if not found:
+                    continue
+                shapes, noted = plain_shapes(call, sample), functools.cache(functools.partial(corrections_for, run))
                 for phase, got, wanted in found:
-                    text = f"{info.full_name} {variant}, {layout}, {phase}, corrections {noted if corrects else 'off'}"
+                    text = f"{info.full_name} {variant}, {layout}, {phase}, corrections {'on' if corrects else 'off'}"
                     text += f": {first_difference(got, wanted)}"
-                    is_shaped = has_plain_shapes(got, call, sample)
+                    is_shaped = shapes_in(got) == shapes
                     is_listed = is_shaped and is_stock_fault(info.full_name, variant, sample, got, wanted)
-                    if noted and is_shaped and not is_listed:
-                        claims.setdefault((place, variant, layout), Claim(index, place, variant, layout, text))
-                    else:
+                    is_corrected = corrects and is_shaped and not is_listed and noted()
+                    if not is_corrected:
                         differences.append(Difference(variant, text, is_listed))
+                    # Where stock raises, nothing here has checked our values.
+                    if is_corrected or (is_listed and isinstance(wanted[0], type)):
+                        claim = Claim(index, place, variant, layout, f"{is_corrected or 'listed'}: {text}")
+                        claims.setdefault((place, variant, layout), claim)
     return info.full_name, differences, list(claims.values()), counts
 
 
 def ties_in_one_order():
     """As the corrections break them, so that one run of stock serves with them and without."""
-    return mock.patch.object(*decisions.CANDIDATES, ties.in_one_order(getattr(*decisions.CANDIDATES)))
+    is_on = kinds.is_on
+    return mock.patch.object(kinds, "is_on", lambda kind: kind is kinds.Kind.TIE or is_on(kind))
 
 
 def check_stock_fault(name):
