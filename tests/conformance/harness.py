@@ -260,7 +260,7 @@ def ties_in_one_order():
 def check_stock_fault(name):
     """How a few of the samples that `stock_faults.py` lists for this op differ from stock."""
     [index] = [index for index, info in enumerate(all_ops()) if info.full_name == name]
-    return check_op(index, 6, STOCK_FAULTS[name].has_sample)[1]
+    return check_op(index, STOCK_FAULTS[name].sample_count, STOCK_FAULTS[name].has_sample)[1]
 
 
 def is_ordinary(sample):

@@ -22,6 +22,7 @@ class Fault(NamedTuple):
     has_sample: Callable
     versions: tuple[str, ...]
     reason: str
+    sample_count: int = 6  # to see that it is still there; fewer if the op is slow to plan
 
 
 def _but_shape(tensor):
@@ -75,7 +76,7 @@ _FAULTS = [
     Fault("quantile", _QUANTILE, _one_quantile, _FROM_2_13, _CALLS_SQUEEZE),
     Fault("nanquantile", _QUANTILE | {"backward": RuntimeError}, _one_quantile, _FROM_2_13, _CALLS_SQUEEZE),
     Fault("linalg.solve", {"out": _but_strides_of_spec}, _empty_or_one_column, ("2.13",), _STALE_OUT),
-    Fault("polar", {"backward": RuntimeError}, lambda s: True, since("2.12"), _NO_HASH),
+    Fault("polar", {"backward": RuntimeError}, lambda s: True, since("2.12"), _NO_HASH, sample_count=1),
 ]
 STOCK_FAULTS = {fault.op: fault for fault in _FAULTS if ".".join(torch.__version__.split(".")[:2]) in fault.versions}
 
