@@ -14,8 +14,16 @@ from support.truth import Verdict, is_finite, judge, spread
 
 from .harness import all_ops, arguments_of, placement_for, samples_of, variants
 
-# For the floats of a sample. Equal values tie across ranks, and zeros are made of terms that cancel.
-VALUES = torch.clone, torch.ones_like, torch.zeros_like
+
+def other_values(info, sample):
+    """Yield the sample's arguments, with values that bring out faults which its own may hide."""
+    for fill in (torch.ones_like, torch.zeros_like):  # ones tie across ranks, and zeros get terms that cancel
+        arguments = arguments_of(sample, lambda x, fill=fill: fill(x) if x.is_floating_point() else x)
+        yield tree_map_only(float, lambda x: x or 1.0, arguments)  # a momentum of 0 hides a lost write
+    args, kwargs = arguments_of(sample)
+    if info.name in ("nn.functional.nll_loss", "nn.functional.cross_entropy") and not args[1].is_floating_point():
+        args[1].view(-1)[:1] = kwargs.get("ignore_index", -100)  # so that the ranks count other numbers of targets
+        yield args, kwargs
 
 
 def with_cancelling_terms(tensor, mesh, layout):
@@ -26,23 +34,22 @@ def with_cancelling_terms(tensor, mesh, layout):
 
 
 def verdicts_on(claim, sample, mesh, lockstep):
-    """Yield one for each of `VALUES`, with what this rank saw."""
-    call = dict(variants(all_ops()[claim.index]))[claim.variant]
+    """Yield one for the sample and for each of its other values, with what this rank saw."""
+    info = all_ops()[claim.index]
+    call, own = dict(variants(info))[claim.variant], arguments_of(sample)
 
-    def run(values, convert):
-        args, kwargs = arguments_of(sample, lambda x: convert(values(x) if x.is_floating_point() else x))
-        if values is torch.ones_like:  # a momentum of 0, say, hides a lost write
-            args, kwargs = tree_map_only(float, lambda x: x or 1.0, (args, kwargs))
+    def run(arguments, convert):
+        args, kwargs = tree_map_only(torch.Tensor, convert, arguments)
         torch.manual_seed(0)
         return call(args, kwargs), [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
 
-    for values in VALUES:
+    for arguments in (own, *other_values(info, sample)):
         try:
-            expected = run(values, lambda x: x.detach().contiguous().clone())
+            expected = run(arguments, lambda x: x.detach().contiguous().clone())
         except Exception:
             expected = None
-        if values is torch.clone or (expected is not None and is_finite(expected)):
-            on_dtensors = functools.partial(run, values, lambda x: with_cancelling_terms(x, mesh, claim.layout))
+        if arguments is own or (expected is not None and is_finite(expected)):
+            on_dtensors = functools.partial(run, arguments, lambda x: with_cancelling_terms(x, mesh, claim.layout))
             verdict, seen = judge(lockstep, on_dtensors, expected)
             yield Verdict.RIGHT if expected is None and verdict is Verdict.RAISES else verdict, seen
 

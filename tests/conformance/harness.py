@@ -100,6 +100,7 @@ def variants(info):
     def backward(args, kwargs):
         leaves = [x.requires_grad_() for x in tree_leaves(args[0]) if torch.is_tensor(x) and x.is_floating_point()]
         results = [r for r in tree_leaves(info.op(*args, **kwargs)) if getattr(r, "requires_grad", False)]
+        use_up_masks(results)
         return torch.autograd.grad(results, leaves, [torch.ones_like(r) for r in results], allow_unused=True)
 
     def out(args, kwargs):
@@ -118,11 +119,13 @@ def arguments_of(sample, convert=lambda x: x.detach().contiguous().clone()):
     return tree_map_only(torch.Tensor, convert, ((sample.input, *sample.args), sample.kwargs))
 
 
-def zero_masked_rows(result):
-    """Stock's lookup has garbage in other ranks' rows until it is reduced. A corrected one must have zeros."""
-    for placement in getattr(result, "placements", ()):
-        if hasattr(placement, "mask_buffer") and placement.mask_buffer.data is not None:
-            placement.mask_buffer.apply_mask(result._local_tensor.data)
+def use_up_masks(results):
+    """As reducing them would. Until then, stock's lookups have garbage in other ranks' rows, and block the next."""
+    for result in results:
+        for placement in getattr(result, "placements", ()):
+            if hasattr(placement, "mask_buffer") and placement.mask_buffer.data is not None:
+                placement.mask_buffer.apply_mask(result._local_tensor.data)
+                placement.mask_buffer.release_mask()
 
 
 def observe(call, sample, layout, mesh, values):
@@ -136,8 +139,7 @@ def observe(call, sample, layout, mesh, values):
         return type(error), issued.copy()
     inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     outputs = [x for x in results if isinstance(x, torch.Tensor)]
-    for output in outputs:
-        zero_masked_rows(output)
+    use_up_masks(outputs)
     aliasing = [[(a is b, torch._C._is_alias_of(a, b)) for b in inputs] for a in outputs]
     return describe(results, values), describe(inputs, values), aliasing, [x._version for x in inputs], issued.copy()
 
