@@ -100,8 +100,10 @@ def variants(info):
     def backward(args, kwargs):
         leaves = [x.requires_grad_() for x in tree_leaves(args[0]) if torch.is_tensor(x) and x.is_floating_point()]
         results = [r for r in tree_leaves(info.op(*args, **kwargs)) if getattr(r, "requires_grad", False)]
-        use_up_masks(results)
-        return torch.autograd.grad(results, leaves, [torch.ones_like(r) for r in results], allow_unused=True)
+        try:
+            return torch.autograd.grad(results, leaves, [torch.ones_like(r) for r in results], allow_unused=True)
+        finally:
+            use_up_masks(results)
 
     def out(args, kwargs):
         return info.op(*args, **kwargs, out=tree_map_only(torch.Tensor, torch.zeros_like, info.op(*args, **kwargs)))
