@@ -197,6 +197,7 @@ def test_calls_next_to_a_fault_stay_as_on_stock(mesh):
                 spread(integers(3, 5), mesh, SUM).sum(),
                 spread(torch.tensor([2049.0, 7.3]).half(), mesh, SUM) + torch.tensor(3),
                 flags.view(2, 4),
+                torch.fill(spread(grid(2), mesh, SUM), 3.0),
                 torch.zeros_like(flags, dtype=torch.float32),
                 torch.stack([norms, norms]),
                 source.gather(0, index),

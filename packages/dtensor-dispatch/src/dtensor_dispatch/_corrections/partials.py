@@ -41,7 +41,8 @@ def _with_reduced_keywords(stock: Callable[..., Any], op: _torch.Op, args: Any, 
 
 def _counts_twice(decision: Decision) -> bool:
     """Whether a value that every rank holds would reduce to another."""
-    return any(decision.given[0].placements[dim].is_partial(op) for dim in decision.mesh_dims() for op in NEUTRAL)
+    [result] = decision.results
+    return any(result.placements[dim].is_partial(op) for dim in decision.mesh_dims() for op in NEUTRAL)
 
 
 def _fill_once(op: _torch.Op, args: Any, kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from .views import after_write_to
 
 def review(decision: Decision) -> Remedy:
     call = decision.schema
-    written = dict(written_in(decision.op, call.args_schema, call.kwargs_schema)) or _running_statistics(decision)
+    written = dict(written_in(decision.op, call.args_schema, call.kwargs_schema)) | _running_statistics(decision)
     if not written or decision.used is decision.given or torch.Tag.inplace_view in decision.op.tags:
         return None
     positions = [i for i, value in enumerate(decision.schema.args_schema) for _ in decisions.specs_in(value)]
