@@ -1,5 +1,6 @@
 """Choosing corrections by name, and ranks that choose differently."""
 
+import datetime
 import io
 import json
 import os
@@ -8,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 import dtensor_dispatch
 from support.dtensors import collectives
@@ -81,3 +83,16 @@ def test_ranks_that_share_no_mesh_may_differ(mesh):
     corrects = mesh.get_coordinate()[0] == 0
     dtensor_dispatch.enable(strict=True, corrections=corrects)
     assert filled_sum(mesh["tp"]) == (4 if corrects else 8)
+
+
+@on_ranks(2)
+def test_a_rank_that_alone_changes_its_choice_is_told_before_that_has_an_effect(mesh):
+    dtensor_dispatch.enable(strict=True)
+    assert odd_loss(mesh) == RIGHT
+    x, store = spread(grid(3), mesh, ROWS), dist.distributed_c10d._get_default_store()
+    store.set_timeout(datetime.timedelta(seconds=1))
+    if mesh.get_rank() == 0:
+        dtensor_dispatch.enable(skip_corrections="mean")
+        x.sin()
+        with pytest.raises(RuntimeError, match="all on but mean, and another has kept an earlier choice"):
+            F.mse_loss(x, x)

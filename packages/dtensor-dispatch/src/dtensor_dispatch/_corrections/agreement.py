@@ -1,12 +1,15 @@
 """Telling ranks that they chose different corrections, and so would make different collectives.
 
 The first rank to use a mesh leaves its choice in the process group's store, and the others compare theirs with it. That
-takes no collective, and no one waits, since a peer may not run us at all. Ranks change their choice at different
-moments, so each compares its second choice with the others' second, and so on.
+takes no collective, and no one waits, since a peer may not run us at all.
+
+Ranks change their choice at different moments, so each compares its second choice with the others' second, and so on.
+A peer may never make that change. So before the change first has an effect, a rank waits for those known to run us.
 """
 
 import contextlib
 import dataclasses
+import time
 import weakref
 import zlib
 from typing import Any
@@ -15,43 +18,65 @@ from .. import _torch
 from .._torch import decisions
 from . import kinds
 
+_POLL_SECONDS = 0.01
+
 
 @dataclasses.dataclass
 class _Standing:
     """This rank's, among the ranks of one mesh."""
 
+    name: str
     chosen: frozenset[kinds.Kind] | None = None
     changes: int = 0
     uses: int = 0
+    unconfirmed: frozenset[kinds.Kind] = frozenset()  # changed here, and perhaps not by the peers
     other: str | None = None  # a choice that differs
+
+    def key(self, changes: int) -> str:
+        return f"dtensor_dispatch/corrections/{self.name}/{changes}"
 
 
 _standings: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Standing]]" = weakref.WeakKeyDictionary()
 
 
-def check(mesh: _torch.DeviceMesh) -> None:
+def is_on(kind: kinds.Kind | None, mesh: _torch.DeviceMesh) -> bool:
+    """Ask this where the correction would apply."""
+    check(mesh, kind)
+    return kinds.is_on(kind)
+
+
+def check(mesh: _torch.DeviceMesh, applying: kinds.Kind | None = None) -> None:
     """Call this whenever something is decided for a mesh."""
     world = decisions.world_with_peers()
     if world is None or mesh.size() < 2 or kinds.is_rehearsing() or mesh.get_coordinate() is None:
         return
-    ranks = tuple(sorted(decisions.members_of(mesh)))
-    standing = _standings.setdefault(world, {}).setdefault(ranks, _Standing())
-    if standing.chosen != kinds.chosen:
-        standing.chosen, standing.changes, standing.uses, standing.other = kinds.chosen, standing.changes + 1, 0, None
-    standing.uses += 1
-    own = _in_words(kinds.chosen)
-    # The first rank learns of a difference only by asking again. It does so ever more rarely, to spare the store.
-    if standing.other is None and standing.uses.bit_count() == 1:
-        key = f"dtensor_dispatch/corrections/{zlib.crc32(repr(ranks).encode())}/{standing.changes}"
-        with contextlib.suppress(RuntimeError):  # the store is gone once the rank that holds it has ended
-            standing.other = _exchange(decisions.store_of(world), key, own)
+    standings, ranks = _standings.setdefault(world, {}), decisions.members_of(mesh)
+    standing = standings.get(ranks) or standings.setdefault(ranks, _Standing(str(zlib.crc32(repr(ranks).encode()))))
+    with contextlib.suppress(RuntimeError):  # the store is gone once the rank that holds it has ended
+        _compare(decisions.store_of(world), standing, applying)
     if standing.other is not None:
         raise RuntimeError(
             f"The ranks of {mesh} chose different corrections in dtensor-dispatch, and would fall out of step: "
-            f"this one has {own}, and another has {standing.other}. Give every rank the same `corrections` and "
-            "`skip_corrections` in enable(), and the same DTENSOR_DISPATCH_CORRECTIONS and "
+            f"this one has {_in_words(kinds.chosen)}, and another has {standing.other}. Give every rank the same "
+            "`corrections` and `skip_corrections` in enable(), and the same DTENSOR_DISPATCH_CORRECTIONS and "
             "DTENSOR_DISPATCH_SKIP_CORRECTIONS."
         )
+
+
+def _compare(store: Any, standing: _Standing, applying: kinds.Kind | None) -> None:
+    is_new = standing.chosen != kinds.chosen
+    if is_new:
+        standing.unconfirmed |= frozenset() if standing.chosen is None else standing.chosen ^ kinds.chosen
+        standing.chosen, standing.changes, standing.uses, standing.other = kinds.chosen, standing.changes + 1, 0, None
+    standing.uses += 1
+    # The first rank learns of a difference only by asking again. It does so ever more rarely, to spare the store.
+    if standing.other is None and standing.uses.bit_count() == 1:
+        standing.other = _exchange(store, standing.key(standing.changes))
+    if is_new:
+        store.add(f"{standing.key(standing.changes)}/ranks", 1)
+    if standing.other is None and applying in standing.unconfirmed:
+        standing.other = _wait_for_peers(store, standing) or _exchange(store, standing.key(standing.changes))
+        standing.unconfirmed = frozenset()
 
 
 def _in_words(chosen: frozenset[kinds.Kind]) -> str:
@@ -60,10 +85,21 @@ def _in_words(chosen: frozenset[kinds.Kind]) -> str:
     return f"all on but {', '.join(kinds.labels(kinds.ALL - chosen))}"
 
 
-def _exchange(store: Any, key: str, own: str) -> str | None:
+def _exchange(store: Any, key: str) -> str | None:
     """Another rank's choice, if one is known to differ."""
+    own = _in_words(kinds.chosen)
     first: str = store.compare_set(key, "", own).decode()
     if first != own:
         store.set(f"{key}/other", own)
         return first
     return store.get(f"{key}/other").decode() if store.check([f"{key}/other"]) else None
+
+
+def _wait_for_peers(store: Any, standing: _Standing) -> str | None:
+    """For as long as a collective would. None once all that made a first choice have made this one."""
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"{standing.key(standing.changes)}/ranks", 0) < store.add(f"{standing.key(1)}/ranks", 0):
+        if time.monotonic() > deadline:
+            return "kept an earlier choice"
+        time.sleep(_POLL_SECONDS)
+    return None

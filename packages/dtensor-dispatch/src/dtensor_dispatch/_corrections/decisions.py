@@ -78,7 +78,7 @@ class Decision:
 
     @property
     def mesh(self) -> _torch.DeviceMesh:
-        return self.given[0].mesh
+        return (self.given or self.results)[0].mesh
 
     def mesh_dims(self) -> Iterator[int]:
         """Those with several ranks. Nothing can go wrong along another."""

@@ -18,8 +18,7 @@ def merging_soundly(merge: Callable[..., list[Any]]) -> Callable[..., list[Any]]
         merged = merge(changes, mesh, *placements)
         if len(merged) == len(changes):
             return merged
-        agreement.check(mesh)
-        if not kinds.is_on(kinds.Kind.FLATTENED_GATHER):
+        if not agreement.is_on(kinds.Kind.FLATTENED_GATHER, mesh):
             return merged
         sound, place = [], 0
         for change in merged:

@@ -94,13 +94,13 @@ def _handle(
     kind: Kind, ours: Callable[..., Any], stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any
 ) -> Any:
     if _switch.on and isinstance(args[0], _torch.DTensor):
-        agreement.check(args[0].device_mesh)
+        agreement.check(args[0].device_mesh, kind)
     return ours(stock, op, args, kwargs) if kinds.is_on(kind) else stock(op, args, kwargs)
 
 
 def _first_remedy(decision: Decision, reviewers: Sequence[Callable[[Decision], Remedy]]) -> Remedy:
     remedies = (review(decision) for review in reviewers)
-    return next((remedy for remedy in remedies if remedy and kinds.is_on(remedy.kind)), None)
+    return next((remedy for remedy in remedies if remedy and agreement.is_on(remedy.kind, decision.mesh)), None)
 
 
 def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from .._planning import specs
 from .._planning.ops.effects import written_in
 from .._torch import DTensor, DTensorSpec, decisions, storages
 from .._torch.frames import hidden_from_dynamo
-from . import copies, kinds
+from . import agreement, copies, kinds
 from .decisions import dtype_of
 
 _slot: Any = inspect.getattr_static(*storages.LOCAL_TENSOR)
@@ -62,7 +62,7 @@ def _noting_copies(stock: Callable[..., None]) -> Callable[..., None]:
 
 def _note_copy(op: _torch.Op, args: Any, base: Any, source: DTensorSpec, made: Any, target: DTensorSpec) -> None:
     base, made = storages.without_async(base), storages.without_async(made)
-    records = copies.records_for(made) if kinds.is_on(kinds.Kind.COPIED_VIEW) else None
+    records = copies.records_for(made) if agreement.is_on(kinds.Kind.COPIED_VIEW, source.mesh) else None
     if records is None or copies.records_for(base) is not records or not _gives_a_view(op, source, args):
         return
     copy = copies.Copy(op, base, source, made, target)
