@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import dtensor_dispatch
+from dtensor_dispatch._torch import decisions
 from support.dtensors import collectives
 from support.ranks import on_ranks
 from support.truth import spread
@@ -96,3 +97,15 @@ def test_a_rank_that_alone_changes_its_choice_is_told_before_that_has_an_effect(
         x.sin()
         with pytest.raises(RuntimeError, match="all on but mean, and another has kept an earlier choice"):
             F.mse_loss(x, x)
+
+
+@on_ranks(2)
+def test_a_new_process_group_on_the_same_store_may_choose_anew(mesh):
+    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+    dtensor_dispatch.enable(strict=True)
+    assert filled_sum(mesh) == 4
+    with mock.patch.object(decisions, "store_of", return_value=store):  # as under torchrun
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", store=dist.PrefixStore("again", store), rank=rank, world_size=2)
+        dtensor_dispatch.enable(corrections=False)
+        assert filled_sum(dist.init_device_mesh("cpu", (2,))) == 8

@@ -14,6 +14,7 @@ from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_modul
 
 import aot_glue
 import dtensor_dispatch
+from support.dtensors import RELEASE, assert_as_stock
 from support.ranks import on_ranks
 from support.truth import difference, spread
 
@@ -38,6 +39,27 @@ def test_an_older_graph_is_compiled_again_only_if_it_needs_a_correction(mesh, co
     assert odd_loss(mesh, loss) == RIGHT and difference(gradient(), grid(4) / 2) is None
     sound(spread(grid(4), mesh, ROWS))
     assert counters["stats"]["unique_graphs"] == 5
+
+
+@on_ranks(2)
+def test_switching_to_and_fro_compiles_once_for_each_side(mesh):
+    loss = torch.compile(lambda x, y: F.mse_loss(x, y), backend="aot_eager")
+    for _ in range(3):
+        odd_loss(mesh, loss)
+        with dtensor_dispatch.enabled(strict=True):
+            assert odd_loss(mesh, loss) == RIGHT
+    assert counters["stats"]["unique_graphs"] == 2
+
+
+@on_ranks(2)
+def test_a_compiled_lookup_is_reduced_where_it_is_on_stock(mesh):
+    def run():
+        torch._dynamo.reset()
+        embed = torch.compile(lambda ids, table, more: F.embedding(ids, table) * 2 + more, backend="aot_eager")
+        return embed(spread(integers(0, 3), mesh, WHOLE), spread(grid(4, 8), mesh, ROWS), spread(grid(8), mesh, WHOLE))
+
+    dtensor_dispatch.enable(strict=True)
+    assert_as_stock(run, times=1)
 
 
 def residual(block, h):
@@ -70,6 +92,8 @@ def test_an_async_input_keeps_its_gradient(mesh, way):
     compile, layer = turned_on(way, "aot_eager"), nn.Linear(4, 4)
     assert_table_trains(mesh, compile, layer)
     assert_table_trains(mesh, compile, layer, residual)
+    if RELEASE < (2, 13):  # which trace an async input as a subclass, and lose a write to it
+        return
     leaf = grid(4).requires_grad_()
     written = AsyncCollectiveTensor(grid(4)).add_(leaf)
     assert type(written) is AsyncCollectiveTensor

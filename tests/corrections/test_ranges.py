@@ -64,6 +64,6 @@ def test_a_padded_cross_entropy_and_its_gradient_send_no_more_than_stock(mesh):
 def test_an_empty_list_of_dimensions_means_what_it_does_for_plain_tensors(mesh):
     dtensor_dispatch.enable(strict=True)
     for shape, layout in itertools.product(((1, 1), (4, 1), (4, 3)), (WHOLE, ROWS)):
-        for function in (torch.squeeze, torch.sum, torch.amax):
+        for function in (torch.sum, torch.amax, *[torch.squeeze] * (RELEASE >= (2, 12))):
             found = difference(function(spread(grid(*shape), mesh, layout), ()), function(grid(*shape), ()))
             assert found is None, (function, shape, layout, found)

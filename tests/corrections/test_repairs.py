@@ -56,3 +56,5 @@ def test_a_rank_with_no_compiler_has_the_same_results(mesh, corrections, tmp_pat
     leaf = grid(2).requires_grad_()
     NoGradient.apply(DTensor.from_local(leaf, mesh, [ROWS]).redistribute(mesh, [WHOLE])).sum().backward()
     assert leaf.grad is None
+    with pytest.raises(AttributeError):  # as on stock, rather than losing a plain gradient
+        DTensor.from_local(leaf, mesh, [ROWS]).redistribute(mesh, [WHOLE]).backward(torch.ones(4))

@@ -36,6 +36,18 @@ def overlapping_views(x):
     return first, last, column
 
 
+def rows_one_by_one(x):
+    rows, tail = [x[index] for index in range(-5, 0)], x[-2:]
+    for index, row in enumerate(rows):
+        row.mul_(index + 2)
+    return rows, tail.view(-1)[3:6].neg_(), tail
+
+
+def a_view_of_an_expanded_base(x):
+    x[:, :1].t().expand(3, 5)[:, 1:].zero_()
+    return ()
+
+
 def a_view_of_a_view(x):
     inner = x[1:].t()[1:]
     x.add_(1), inner[0].mul_(3), x.mul_(2)
@@ -72,6 +84,7 @@ PROGRAMS = [
     write_after_a_write_to_the_base,
     overlapping_views,
     a_view_of_a_view,
+    rows_one_by_one,
     through_data_and_detach,
     in_inference_mode,
     in_lists_and_outs,
@@ -90,6 +103,7 @@ def test_views_and_their_base_see_each_others_writes(mesh):
     layouts = [(ROWS,)] if mesh.ndim == 1 else [(ROWS, ROWS), (ROWS, COLUMNS), (WHOLE, ROWS)]
     for program, layout, _ in itertools.product(PROGRAMS, layouts, range(2)):
         assert_as_plain(program, mesh, layout)
+    assert_as_plain(a_view_of_an_expanded_base, mesh, layouts[0])
     assert_as_plain(a_reshape_that_copies, mesh, layouts[0], rows=12)
 
 
@@ -158,6 +172,16 @@ def test_a_write_goes_back_without_indices_or_a_temporary(mesh):
     assert "aten::copy_" in {event.name for event in profile.events()}
     assert max(event.cpu_memory_usage for event in profile.events()) < 64
     assert x.full_tensor()[:, 0].tolist() == [1] + [4] * 63
+
+
+@on_ranks(2)
+def test_a_write_leaves_alone_the_views_that_cannot_show_it(mesh):
+    dtensor_dispatch.enable(strict=True)
+    x = spread(grid(20, 2), mesh, ROWS)
+    rows = [x[index] for index in range(20)]
+    with torch.profiler.profile() as profile:
+        rows[10 * mesh.get_rank()].zero_()
+    assert [event.name for event in profile.events()].count("aten::copy_") == 1 and not copies.real.stale
 
 
 @on_ranks(2)

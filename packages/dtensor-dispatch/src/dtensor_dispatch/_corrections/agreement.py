@@ -9,34 +9,36 @@ A peer may never make that change. So before the change first has an effect, a r
 
 import contextlib
 import dataclasses
-import time
 import weakref
 import zlib
+from collections.abc import Callable
 from typing import Any
+
+import torch.distributed as dist
 
 from .. import _torch
 from .._torch import decisions
 from . import kinds
 
-_POLL_SECONDS = 0.01
-
 
 @dataclasses.dataclass
 class _Standing:
-    """This rank's, among the ranks of one mesh."""
+    """This rank's, among the ranks of one mesh. A store may outlive its process group, so the count of choices does."""
 
-    name: str
+    ranks: tuple[int, ...]
+    world: Callable[[], Any] = lambda: None
     chosen: frozenset[kinds.Kind] | None = None
-    changes: int = 0
+    choices: int = 0
+    first_choice: int = 0  # in this world
     uses: int = 0
     unconfirmed: frozenset[kinds.Kind] = frozenset()  # changed here, and perhaps not by the peers
     other: str | None = None  # a choice that differs
 
-    def key(self, changes: int) -> str:
-        return f"dtensor_dispatch/corrections/{self.name}/{changes}"
+    def key(self, choice: int) -> str:
+        return f"dtensor_dispatch/corrections/{zlib.crc32(repr(self.ranks).encode())}/{choice}"
 
 
-_standings: "weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Standing]]" = weakref.WeakKeyDictionary()
+_standings: dict[tuple[int, ...], _Standing] = {}
 
 
 def is_on(kind: kinds.Kind | None, mesh: _torch.DeviceMesh) -> bool:
@@ -50,8 +52,12 @@ def check(mesh: _torch.DeviceMesh, applying: kinds.Kind | None = None) -> None:
     world = decisions.world_with_peers()
     if world is None or mesh.size() < 2 or kinds.is_rehearsing() or mesh.get_coordinate() is None:
         return
-    standings, ranks = _standings.setdefault(world, {}), decisions.members_of(mesh)
-    standing = standings.get(ranks) or standings.setdefault(ranks, _Standing(str(zlib.crc32(repr(ranks).encode()))))
+    ranks = decisions.members_of(mesh)
+    standing = _standings.get(ranks) or _Standing(ranks)
+    if standing.world() is not world:
+        standing = _standings[ranks] = _Standing(
+            ranks, weakref.ref(world), None, standing.choices, standing.choices + 1
+        )
     with contextlib.suppress(RuntimeError):  # the store is gone once the rank that holds it has ended
         _compare(decisions.store_of(world), standing, applying)
     if standing.other is not None:
@@ -67,15 +73,15 @@ def _compare(store: Any, standing: _Standing, applying: kinds.Kind | None) -> No
     is_new = standing.chosen != kinds.chosen
     if is_new:
         standing.unconfirmed |= frozenset() if standing.chosen is None else standing.chosen ^ kinds.chosen
-        standing.chosen, standing.changes, standing.uses, standing.other = kinds.chosen, standing.changes + 1, 0, None
+        standing.chosen, standing.choices, standing.uses, standing.other = kinds.chosen, standing.choices + 1, 0, None
     standing.uses += 1
     # The first rank learns of a difference only by asking again. It does so ever more rarely, to spare the store.
     if standing.other is None and standing.uses.bit_count() == 1:
-        standing.other = _exchange(store, standing.key(standing.changes))
+        standing.other = _exchange(store, standing.key(standing.choices))
     if is_new:
-        store.add(f"{standing.key(standing.changes)}/ranks", 1)
+        store.set(f"{standing.key(standing.choices)}/{dist.get_rank()}", "")
     if standing.other is None and applying in standing.unconfirmed:
-        standing.other = _wait_for_peers(store, standing) or _exchange(store, standing.key(standing.changes))
+        standing.other = _wait_for_peers(store, standing) or _exchange(store, standing.key(standing.choices))
         standing.unconfirmed = frozenset()
 
 
@@ -96,10 +102,11 @@ def _exchange(store: Any, key: str) -> str | None:
 
 
 def _wait_for_peers(store: Any, standing: _Standing) -> str | None:
-    """For as long as a collective would. None once all that made a first choice have made this one."""
-    deadline = time.monotonic() + store.timeout.total_seconds()
-    while store.add(f"{standing.key(standing.changes)}/ranks", 0) < store.add(f"{standing.key(1)}/ranks", 0):
-        if time.monotonic() > deadline:
-            return "kept an earlier choice"
-        time.sleep(_POLL_SECONDS)
+    """None once all that made a first choice have made this one."""
+    first, latest = standing.key(standing.first_choice), standing.key(standing.choices)
+    peers = [rank for rank in standing.ranks if store.check([f"{first}/{rank}"])]
+    try:
+        store.wait([f"{latest}/{rank}" for rank in peers])
+    except RuntimeError:  # at the store's timeout
+        return "kept an earlier choice"
     return None

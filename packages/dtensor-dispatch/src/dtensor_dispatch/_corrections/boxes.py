@@ -2,14 +2,20 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from .._core import Run, Spec, bridge, local_runs
-from .._torch import DTensorSpec
+from .._planning.ops.effects import argument_of
+from .._torch import DTensorSpec, Op
 from .shares import replicated
+from .sizes import sharded_dim
+
+aten: Any = torch.ops.aten
 
 Box = tuple[slice, ...]
+Reach = tuple[int, int, int]  # a dimension, and a start and a stop along it
 Overlaps = list[list[tuple[int, int, int]]]  # for each dimension: a start in the copy, one in the base, and a length
 
 
@@ -37,6 +43,27 @@ def box_around(view: torch.Tensor, whole: torch.Tensor) -> Box:
     for dim, low, high in zip(dims, first, last, strict=False):
         box[dim] = slice(low, high + 1)
     return tuple(box)
+
+
+def reach_of(op: Op, args: Any, copy: DTensorSpec) -> Reach | None:
+    """The part of a copy that the result of this op, and so any view of that, can show. None for all of it."""
+    if op not in (aten.select.int, aten.slice.Tensor):
+        return None
+    dim = argument_of(op, args, {}, "dim") % copy.ndim
+    if any(sharded_dim(placement) == dim for placement in copy.placements) or not copy.shape[dim]:
+        return None
+    if op is aten.select.int:
+        index = args[2] % copy.shape[dim]
+        return dim, index, index + 1
+    start, stop, _ = slice(*(argument_of(op, args, {}, name) for name in ("start", "end"))).indices(copy.shape[dim])
+    return dim, start, stop
+
+
+def within(box: Box, reach: Reach | None) -> Box:
+    if reach is None:
+        return box
+    dim, start, stop = reach
+    return (*box[:dim], slice(max(box[dim].start, start), min(box[dim].stop, stop)), *box[dim + 1 :])
 
 
 def overlaps(copy: DTensorSpec, base: DTensorSpec) -> Overlaps | None:

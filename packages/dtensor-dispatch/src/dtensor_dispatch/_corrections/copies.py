@@ -22,10 +22,13 @@ from .shares import can_share_out, own_share, shared_out_dims, term_for, warn_of
 class Copy:
     """What a local tensor was redistributed to. A real one is not kept alive, since the record must end with it."""
 
-    def __init__(self, op: _torch.Op, base: Any, source: DTensorSpec, made: Any, target: DTensorSpec) -> None:
+    def __init__(
+        self, op: _torch.Op, args: Any, base: Any, source: DTensorSpec, made: Any, target: DTensorSpec
+    ) -> None:
         self.op, self.base, self.source, self.target = op, base, source, target
         self.is_traced = type(made) not in storages.PLAIN
         self.address, self.base_address = address_of(made), address_of(base)
+        self.reach = None if self.is_traced else boxes.reach_of(op, args, target)
         if self.is_traced:
             self.made: Any = made
             self.base_then: Any = base
@@ -41,6 +44,14 @@ class Copy:
         return self.made.over(storage), storages.with_bits(
             self.base_then.over(self.base.untyped_storage()), *self._bits
         )
+
+    def is_apart_from(self, other: "Copy") -> bool:
+        """Whether no view of this one can show a write to the other, and only what they show is put back."""
+        if self.base is not other.base or self.reach is None or other.reach is None:
+            return False
+        (dim, start, stop), (other_dim, other_start, other_stop) = self.reach, other.reach
+        is_apart = dim == other_dim and (stop <= other_start or other_stop <= start)
+        return is_apart and self.base_then == other.base_then and self.overlaps is not None
 
     def is_twin_of(self, other: "Copy") -> bool:
         return self.base is other.base and (
@@ -114,7 +125,7 @@ class Records:
             return
         copy, storage = self.copies[address]
         made, base = copy.tensors(storage())
-        box = () if copy.is_traced else boxes.box_around(written, made)
+        box = () if copy.is_traced else boxes.within(boxes.box_around(written, made), copy.reach)
         if not all(can_share_out(copy.source.placements[dim]) for dim in shared_out_dims(copy.target, copy.source)):
             return warn_of_lost_write(op, kinds.Kind.COPIED_VIEW)
         is_put_back = _put_back(copy, made, base, box)
@@ -127,7 +138,9 @@ class Records:
         current = [copy.address]
         for address in self.copies_of[copy.base_address] - self.stale - {copy.address}:
             twin, reference = self.copies.get(address, (None, lambda: None))
-            if twin and twin.is_twin_of(copy) and (storage := reference()) is not None:
+            if twin and twin.is_apart_from(copy):
+                current.append(address)
+            elif twin and twin.is_twin_of(copy) and (storage := reference()) is not None:
                 twin.tensors(storage)[0][box].copy_(made[box])
                 self.mark_stale(address)
                 current.append(address)
@@ -136,14 +149,20 @@ class Records:
 
 def _put_back(copy: Copy, made: torch.Tensor, base: torch.Tensor, box: boxes.Box) -> bool:
     if copy.overlaps is None:
-        base.copy_(term_for(copy.source, made, copy.target))
+        _assign(base, term_for(copy.source, made, copy.target))
         return True
     if copy.version != storages.version_of(copy.base):  # older values would replace a write to the local tensor
         return False
     dims = shared_out_dims(copy.target, copy.source)
     for source, target in boxes.pieces(box, copy.overlaps):
-        base[target].copy_(own_share(made[source], copy.source, dims))
+        _assign(base[target], own_share(made[source], copy.source, dims))
     return True
+
+
+def _assign(target: torch.Tensor, value: torch.Tensor) -> None:
+    """`copy_` refuses an expanded target."""
+    once = tuple(slice(1 if type(stride) is int and stride == 0 else None) for stride in target.stride())
+    target[once].copy_(value[once]) if slice(1) in once else target.copy_(value)
 
 
 def address_of(tensor: torch.Tensor) -> int:

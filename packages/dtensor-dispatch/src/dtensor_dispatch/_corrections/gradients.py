@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from .. import _torch
-from .._torch import AsyncCollectiveTensor, DTensor, graphs
+from .._torch import AsyncCollectiveTensor, graphs
+from .._torch.frames import hidden_from_dynamo
 
 _tracing = threading.local()
 
@@ -17,6 +18,7 @@ def patches() -> Iterator[_torch.Patch]:
     yield *graphs.MAKE_FAKE_INPUTS, _keeping_gradients(getattr(*graphs.MAKE_FAKE_INPUTS))
     for function in (_torch.FromTorchTensor, _torch.Redistribute):
         node = _torch.node_class(function)
+        yield node, "__init__", _without_zeros(node.__init__)
         yield node, "apply", _passing_on_none(node.apply)
 
 
@@ -47,13 +49,20 @@ def _keeping_gradients(stock: Callable[..., Any]) -> Callable[..., Any]:
     return make_fake_inputs
 
 
-def _passing_on_none(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _without_zeros(stock: Callable[..., None]) -> Callable[..., None]:
     """Where no gradient reaches a DTensor, autograd makes plain zeros, on which the boundary's backward raises."""
 
+    @hidden_from_dynamo
+    def init(node: Any) -> None:
+        stock(node)
+        node.set_materialize_grads(False)
+
+    return init
+
+
+def _passing_on_none(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def apply(node: Any, *grads: Any) -> Any:
-        if grads[0] is None or isinstance(grads[0], DTensor):
-            return stock(node, *grads)
-        return (None,) * len(node.needs_input_grad)
+        return (None,) * len(node.needs_input_grad) if grads[0] is None else stock(node, *grads)
 
     return apply

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from .. import _torch
 from .._torch import AsyncCollectiveTensor, DTensor, decisions, graphs
+from .._torch.frames import hidden_from_dynamo
 from . import gradients, kinds
 
 Setting = frozenset[kinds.Kind | None]  # None stands for the repairs, which stock lacks
@@ -23,10 +24,19 @@ _REVISION = 3  # of what the corrections put in a traced graph
 _EVERYTHING: Setting = kinds.ALL | {None}
 
 
+class _Now:
+    setting: Setting | None = None  # None while we are off
+
+
 @dataclasses.dataclass
 class _Known:
     traced_with: Setting
     needs: Setting | None = None
+    is_guarded: bool = False
+
+    @hidden_from_dynamo
+    def fits(self, *_: object) -> bool:
+        return _Now.setting is None or not self.needs or not self.needs & (self.traced_with ^ _Now.setting)
 
 
 _known: "weakref.WeakKeyDictionary[torch.fx.GraphModule, _Known]" = weakref.WeakKeyDictionary()
@@ -58,13 +68,20 @@ def note_traced_with(setting: Setting) -> None:
         _known.setdefault(graph, _Known(setting))
 
 
-def drop_those_unfit_for(setting: Setting) -> None:
+def guard_those_unfit_for(setting: Setting) -> None:
+    """With a guard, and not for good, so that switching to and fro compiles each graph only once for each setting."""
+    _Now.setting = setting
     for guards, graph in list(graphs.compiled_graphs()):
         known = _known.setdefault(graph, _Known(setting))
-        if known.traced_with != setting:
+        if known.traced_with != setting and not known.is_guarded:
             known.needs = _needs_of(graph) if known.needs is None else known.needs
-            if known.needs & (known.traced_with ^ setting):
-                graphs.invalidate(guards, "dtensor-dispatch's corrections have changed since it was traced")
+            if not known.fits():
+                graphs.add_guard(guards, known.fits, "dtensor-dispatch's corrections are those that it was traced with")
+                known.is_guarded = True
+
+
+def allow_all() -> None:
+    _Now.setting = None
 
 
 def _needs_of(graph: torch.fx.GraphModule) -> Setting:

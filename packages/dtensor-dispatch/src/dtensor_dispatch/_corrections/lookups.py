@@ -81,13 +81,8 @@ def review(decision: Decision) -> Remedy:
         if not is_masked_last:
             decisions.move_operand(call, 1, unmasked)
         result = decisions.run_as_decided(op, args, call, sharding)
-        spec, local = _torch.spec_of(result), _torch.local_of(result)
-        zero_foreign_rows([applied], local)
-        if not decisions.is_tracing():
-            return result
-        # An ordinary partial sum, since a graph cannot hold a mask's placement.
-        placements = [_torch.Partial() if _is_mask(one) else one for one in spec.placements]
-        return decisions.wrap(local, decisions.placed(spec, placements))
+        zero_foreign_rows([applied], _torch.local_of(result))
+        return result
 
     return Handled(kinds.Kind.SHARED_MASK, look_up, replayed_as=sharding if is_masked_last else None)
 

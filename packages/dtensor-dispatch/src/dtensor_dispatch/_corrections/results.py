@@ -3,6 +3,7 @@
 torch guesses from an op's name whether it writes, and trusts a cached spec. We go by the schema and the local result.
 """
 
+import enum
 import functools
 from typing import Any, cast
 
@@ -42,24 +43,46 @@ def _run(sharding: decisions.OutputSharding, op: _torch.Op, args: Any, kwargs: A
 @hidden_from_dynamo
 def end_named_write(stock: Any, dispatcher: Any, op: _torch.Op, args: Any, kwargs: Any, *rest: Any) -> Any:
     """torch's C++ leaves the end of a call to Python if the op's name says that it writes."""
-    _, sharding, local, is_member, *_ = rest
-    if not written_parameters(op) and sharding.output_spec is not None and op.namespace == "aten":  # such as `<<`
+    sharding, local, is_member = rest[1:4]
+    ending = _ending_of(op)
+    if ending is _Ending.NO_WRITE and sharding.output_spec is not None:
         kinds.note(None, op)
         return dispatcher.wrap(local, sharding.output_spec)
-    if is_member and _may_reshape(op):
+    if is_member and (ending is _Ending.RESHAPE or (ending is _Ending.OUT and not _fits(kwargs, sharding))):
         return _finish(op, args, kwargs, sharding, local)
     result = stock(dispatcher, op, args, kwargs, *rest)
-    if leaves_versions_alone(op) and written_parameters(op) and args:
+    if ending is _Ending.UNVERSIONED and args:
         storages.increment_version([tensor for tensor in args[0] if isinstance(tensor, DTensor)])
     views.after_write(op, args, kwargs)
     return result
 
 
+class _Ending(enum.Enum):
+    AS_STOCK = enum.auto()
+    NO_WRITE = enum.auto()  # such as `<<`
+    RESHAPE = enum.auto()
+    OUT = enum.auto()
+    UNVERSIONED = enum.auto()
+
+
 @functools.cache
-def _may_reshape(op: _torch.Op) -> bool:
-    results = _torch.schema_of(op).returns
-    has_out = results and any(parameter.is_out for parameter in _torch.schema_of(op).arguments)
-    return op.namespace == "aten" and bool(has_out or torch.Tag.inplace_view in op.tags)
+def _ending_of(op: _torch.Op) -> _Ending:
+    schema = _torch.schema_of(op)
+    if op.namespace != "aten":
+        return _Ending.AS_STOCK
+    if not written_parameters(op):
+        return _Ending.NO_WRITE
+    if torch.Tag.inplace_view in op.tags:
+        return _Ending.RESHAPE
+    if schema.returns and any(parameter.is_out for parameter in schema.arguments):
+        return _Ending.OUT
+    return _Ending.UNVERSIONED if leaves_versions_alone(op) else _Ending.AS_STOCK
+
+
+def _fits(kwargs: Any, sharding: decisions.OutputSharding) -> bool:
+    """Whether the op has one `out`, which keeps its shape."""
+    spec = sharding.output_spec
+    return type(spec) is DTensorSpec and type(out := kwargs.get("out")) is DTensor and out.shape == spec.shape
 
 
 def _finish(op: _torch.Op, args: Any, kwargs: Any, sharding: decisions.OutputSharding, local: Any) -> Any:

@@ -65,7 +65,7 @@ def _note_copy(op: _torch.Op, args: Any, base: Any, source: DTensorSpec, made: A
     records = copies.records_for(made) if agreement.is_on(kinds.Kind.COPIED_VIEW, source.mesh) else None
     if records is None or copies.records_for(base) is not records or not _gives_a_view(op, source, args):
         return
-    copy = copies.Copy(op, base, source, made, target)
+    copy = copies.Copy(op, args, base, source, made, target)
     if copy.address != copy.base_address:
         records.add(copy, made)
         _Seen.copy = True

@@ -31,6 +31,7 @@ def choose(chosen: frozenset[kinds.Kind] | None) -> None:
     if chosen is None:
         undo()
         kinds.chosen = frozenset()
+        graphs.allow_all()
         return
     before, kinds.chosen = kinds.chosen, chosen
     try:
@@ -38,7 +39,7 @@ def choose(chosen: frozenset[kinds.Kind] | None) -> None:
     except BaseException:
         kinds.chosen = before
         raise
-    graphs.drop_those_unfit_for(chosen | {None})
+    graphs.guard_those_unfit_for(chosen | {None})
 
 
 def apply() -> None:

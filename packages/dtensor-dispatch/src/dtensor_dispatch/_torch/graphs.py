@@ -1,10 +1,10 @@
 """The private names with which we reach compiled graphs, and the tracing of new ones."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame, eval_frame, guards
+from torch._dynamo import convert_frame, eval_frame
 from torch._functorch import aot_autograd
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
 from torch._guards import detect_fake_mode
@@ -30,12 +30,8 @@ def compiled_graphs() -> Iterator[tuple[Any, torch.fx.GraphModule]]:
                     yield entry.guard_manager, graph
 
 
-def invalidate(guard_manager: Any, reason: str) -> None:
-    deleted = guards.DeletedGuardManagerWrapper(reason)
-    if hasattr(guards, "_invalidate_cache_entry"):
-        guards._invalidate_cache_entry(guard_manager, deleted)
-    elif guard_manager.extra_state is not None:
-        guard_manager.extra_state.invalidate(guard_manager.cache_entry, deleted)
+def add_guard(guard_manager: Any, holds: Callable[[Any], bool], meaning: str) -> None:
+    guard_manager.root.add_lambda_guard(holds, [meaning], None)
 
 
 def example_of(node: torch.fx.Node) -> Any:
