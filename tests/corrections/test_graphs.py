@@ -62,6 +62,26 @@ def test_a_compiled_lookup_is_reduced_where_it_is_on_stock(mesh):
     assert_as_stock(run, times=1)
 
 
+@on_ranks(2)
+def test_a_lookup_passes_from_one_graph_to_another(mesh):
+    dtensor_dispatch.enable(strict=True)
+    table = spread(grid(4, 8), mesh, ROWS).requires_grad_()
+    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
+        for hits in (0, 1):
+            torch._dynamo.reset()
+            embed, sine = (
+                torch.compile(lambda ids: F.embedding(ids, table)),
+                torch.compile(torch.sin, backend="aot_eager"),
+            )
+            for ids in (integers(0, 3), integers(3, 1)):
+                result = sine(embed(spread(ids, mesh, WHOLE)))
+                assert difference(result, grid(4, 8)[ids].sin()) is None
+                result.sum().backward()
+            assert counters["aot_autograd"]["autograd_cache_hit"] == hits
+    with pytest.raises(Exception, match="Redistribute the result of a sharded lookup"):
+        sine(F.embedding(spread(ids, mesh, WHOLE), table))
+
+
 def residual(block, h):
     return h + block(h)
 

@@ -56,7 +56,7 @@ def test_a_padded_cross_entropy_and_its_gradient_send_no_more_than_stock(mesh):
     with on_stock():
         _, on_stock_sent = run()
     for got, sent in (run(), run()):
-        assert sent == on_stock_sent and len(sent) == 1
+        assert sent == on_stock_sent != []
         assert difference(got, with_gradient(F.cross_entropy, grid(4, 3), integers(0, -100, 1, 2))) is None
 
 

@@ -121,6 +121,16 @@ def test_so_they_do_in_a_compiled_graph(mesh):
 
 
 @on_ranks(2)
+def test_a_compiled_write_under_autograd_gathers_once(mesh):
+    dtensor_dispatch.enable(strict=True)
+    run = torch.compile(lambda x: (x * 2)[:, :3].relu_() * 3, backend="aot_eager")
+    run(x := spread(grid(4, 6), mesh, COLUMNS).requires_grad_())
+    with collectives() as issued:
+        result = run(x)
+    assert len(issued) == 1 and difference(result, (grid(4, 6) * 2)[:, :3].relu() * 3) is None
+
+
+@on_ranks(2)
 def test_a_compiled_write_to_the_base_reaches_an_eager_view(mesh):
     dtensor_dispatch.enable(strict=True)
     double = torch.compile(lambda x: x.mul_(2), backend="aot_eager")

@@ -111,7 +111,7 @@ def test_private_attributes_of_others_are_read_only_in_the_binding_module(packag
         if name.partition(".")[0] != "_torch"
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and re.match("_[a-zA-Z]", node.attr) and node.attr not in of_named_tuples
-        if ast.unparse(node.value) != "self"
+        if ast.unparse(node.value) not in ("self", "runpy")  # which is Python's own, and `_torch` would import torch
     ]
     assert found == []
 

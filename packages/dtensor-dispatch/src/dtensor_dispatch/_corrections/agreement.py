@@ -47,11 +47,11 @@ def is_on(kind: kinds.Kind | None, mesh: _torch.DeviceMesh) -> bool:
     return kinds.is_on(kind)
 
 
-def check(mesh: _torch.DeviceMesh, applying: kinds.Kind | None = None) -> None:
-    """Call this whenever something is decided for a mesh."""
+def check(mesh: _torch.DeviceMesh, applying: kinds.Kind | None = None) -> bool:
+    """Call this whenever something is decided for a mesh. Return whether a peer may still have an earlier choice."""
     world = decisions.world_with_peers()
     if world is None or mesh.size() < 2 or kinds.is_rehearsing() or mesh.get_coordinate() is None:
-        return
+        return False
     ranks = decisions.members_of(mesh)
     standing = _standings.get(ranks) or _Standing(ranks)
     if standing.world() is not world:
@@ -67,6 +67,7 @@ def check(mesh: _torch.DeviceMesh, applying: kinds.Kind | None = None) -> None:
             "`corrections` and `skip_corrections` in enable(), and the same DTENSOR_DISPATCH_CORRECTIONS and "
             "DTENSOR_DISPATCH_SKIP_CORRECTIONS."
         )
+    return bool(standing.unconfirmed)
 
 
 def _compare(store: Any, standing: _Standing, applying: kinds.Kind | None) -> None:

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 
 from .. import _torch
+from .._core import Layout
+from .._planning import specs
 from .._torch import DTensorSpec, decisions, storages
 from .._torch.frames import hidden_from_dynamo
 from . import boxes, kinds
@@ -23,27 +25,27 @@ class Copy:
     """What a local tensor was redistributed to. A real one is not kept alive, since the record must end with it."""
 
     def __init__(
-        self, op: _torch.Op, args: Any, base: Any, source: DTensorSpec, made: Any, target: DTensorSpec
+        self, op: _torch.Op, args: Any, base: Any, source: DTensorSpec, target: DTensorSpec, then: Any
     ) -> None:
+        """`then` has the copy and the base: for real tensors, as geometries and with the base's version."""
         self.op, self.base, self.source, self.target = op, base, source, target
-        self.is_traced = type(made) not in storages.PLAIN
-        self.address, self.base_address = address_of(made), address_of(base)
+        self.made, self.base_then, self.version = then
+        self.is_traced = not isinstance(self.made, storages.Geometry)
+        self.base_address = address_of(base)
         self.reach = None if self.is_traced else boxes.reach_of(op, args, target)
-        if self.is_traced:
-            self.made: Any = made
-            self.base_then: Any = base
-        else:
-            self.made, self.base_then = storages.geometry_of(made), storages.geometry_of(base)
-            self._bits = base.is_conj(), base.is_neg()
-            self.version = storages.version_of(base)
+        self.was_written = False
+
+    @classmethod
+    def from_loop(cls, op: _torch.Op, args: Any, base: Any, source: DTensorSpec, layout: Layout, then: Any) -> "Copy":
+        made, base_then, version = then
+        then = storages.Geometry(*made), storages.Geometry(*base_then), version
+        return cls(op, args, base, source, specs.in_layout(source, layout), then)
 
     def tensors(self, storage: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """The copy and the base, in the shapes that they had, whatever has been done to those in place since."""
         if self.is_traced:
             return self.made, self.base_then
-        return self.made.over(storage), storages.with_bits(
-            self.base_then.over(self.base.untyped_storage()), *self._bits
-        )
+        return self.made.over(storage), self.base_then.over(self.base.untyped_storage())
 
     def is_apart_from(self, other: "Copy") -> bool:
         """Whether no view of this one can show a write to the other, and only what they show is put back."""
@@ -73,23 +75,42 @@ class Records:
     """Those of real tensors, or of one tracer's. All are by the address of a storage."""
 
     def __init__(self) -> None:
-        self.copies: dict[int, tuple[Copy, Any]] = {}  # each with a weak reference to its storage
+        # Each with a weak reference to its storage. native/ops/corrections.pxi adds the arguments of `from_loop`.
+        self.copies: dict[int, tuple[Copy | tuple[Any, ...], Any]] = {}
         self.copies_of: dict[int, set[int]] = {}
         self.stale: set[int] = set()
 
     def add(self, copy: Copy, made: torch.Tensor) -> None:
-        storage = weakref.ref(made.untyped_storage(), functools.partial(self._drop, copy))
-        self.copies[copy.address] = copy, storage
-        self.copies_of.setdefault(copy.base_address, set()).add(copy.address)
+        address = address_of(made)
+        storage = weakref.ref(made.untyped_storage(), functools.partial(self._drop, address, copy.base_address))
+        self.copies[address] = copy, storage
+        self.copies_of.setdefault(copy.base_address, set()).add(address)
 
     @hidden_from_dynamo
-    def _drop(self, copy: Copy, _: object) -> None:
-        self.copies.pop(copy.address, None)
-        self.stale.discard(copy.address)
-        others = self.copies_of.get(copy.base_address, set())
-        others.discard(copy.address)
+    def _drop(self, address: int, base_address: int, _: object) -> None:
+        self.copies.pop(address, None)
+        self.stale.discard(address)
+        others = self.copies_of.get(base_address, set())
+        others.discard(address)
         if not others:
-            self.copies_of.pop(copy.base_address, None)
+            self.copies_of.pop(base_address, None)
+
+    def _at(self, address: int) -> tuple[Copy, Any] | None:
+        """A copy and its storage, unless that has been freed."""
+        copy, reference = self.copies.get(address, ((), lambda: None))
+        if (storage := reference()) is None:
+            return None
+        if not isinstance(copy, Copy):
+            copy = Copy.from_loop(*copy)
+            self.copies[address] = copy, reference
+        return copy, storage
+
+    def written_copy_of(self, base: Any, source: DTensorSpec, target: DTensorSpec) -> Any:
+        """For a tracer: a current copy in this layout, which a write has gone through."""
+        for copy, _ in filter(None, map(self._at, sorted(self.copies_of.get(address_of(base), set()) - self.stale))):
+            if copy.was_written and copy.base is base and (copy.source, copy.target) == (source, target):
+                return copy.made
+        return None
 
     def clear(self) -> None:
         """In place, since the loop holds these."""
@@ -107,10 +128,12 @@ class Records:
 
     def refresh(self, address: int) -> None:
         """Make a stale copy again, in the memory that its views have."""
-        copy, storage = self.copies[address]
+        if (found := self._at(address)) is None:
+            return
+        copy, storage = found
         if copy.base_address in self.stale:
             self.refresh(copy.base_address)
-        made, base = copy.tensors(storage())
+        made, base = copy.tensors(storage)
         made.copy_(decisions.moved_local(base, copy.source, copy.target))
         if not copy.is_traced:
             copy.version = storages.version_of(copy.base)
@@ -121,26 +144,25 @@ class Records:
         """Pass on a write to this memory. The copies at the addresses `current` have it already."""
         address = address_of(written)
         self.mark_stale(address, current)
-        if address not in self.copies:
+        if (found := self._at(address)) is None:
             return
-        copy, storage = self.copies[address]
-        made, base = copy.tensors(storage())
+        copy, storage = found
+        made, base = copy.tensors(storage)
         box = () if copy.is_traced else boxes.within(boxes.box_around(written, made), copy.reach)
         if not all(can_share_out(copy.source.placements[dim]) for dim in shared_out_dims(copy.target, copy.source)):
             return warn_of_lost_write(op, kinds.Kind.COPIED_VIEW)
-        is_put_back = _put_back(copy, made, base, box)
-        twins = self._pass_to_twins(copy, made, box)
-        self.spread(op, base, twins)
+        copy.was_written, is_put_back = True, _put_back(copy, made, base, box)
+        self.spread(op, base, self._pass_to_twins(address, copy, made, box))
         kinds.note(kinds.Kind.COPIED_VIEW, op) if is_put_back else warn_of_lost_write(op, kinds.Kind.COPIED_VIEW)
 
-    def _pass_to_twins(self, copy: Copy, made: torch.Tensor, box: boxes.Box) -> list[int]:
-        """Copies that were made alike, as for `x[:2]` and `x[2:]`, stay current without communication."""
-        current = [copy.address]
-        for address in self.copies_of[copy.base_address] - self.stale - {copy.address}:
-            twin, reference = self.copies.get(address, (None, lambda: None))
+    def _pass_to_twins(self, written: int, copy: Copy, made: torch.Tensor, box: boxes.Box) -> list[int]:
+        """Copies that were made alike, as for `x[:2]` and `x[1:]`, stay current without communication."""
+        current = [written]
+        for address in self.copies_of[copy.base_address] - self.stale - {written}:
+            twin, storage = self._at(address) or (None, None)
             if twin and twin.is_apart_from(copy):
                 current.append(address)
-            elif twin and twin.is_twin_of(copy) and (storage := reference()) is not None:
+            elif twin and twin.is_twin_of(copy):
                 twin.tensors(storage)[0][box].copy_(made[box])
                 self.mark_stale(address)
                 current.append(address)

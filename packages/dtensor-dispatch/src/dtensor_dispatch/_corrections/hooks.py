@@ -8,7 +8,7 @@ from typing import Any
 from .. import _torch
 from .._planning import scope
 from .._planning.lru import Lru
-from .._torch import decisions, rules
+from .._torch import decisions, rules, storages
 from .._torch.frames import hidden_from_dynamo
 from . import (
     agreement,
@@ -43,8 +43,8 @@ _REVIEWERS = [
     one.review
     for one in (partials, terms, whole_dims, misfits, empty_shards, means, writes, fused, integers, lookups, conjugates)
 ]
-# Those that leave the decision as it is.
-_RUNNERS = [writes.review, results.review, keys.review]
+_REPAIRS = [results.review, keys.review]
+_RUNNERS = [writes.review, *_REPAIRS]  # those that leave the decision as it is
 _HANDLERS = {Kind.CONVOLUTION: convolutions, Kind.EMPTY_SHARD: empty_shards, Kind.PARTIAL: partials}
 
 _handled: Lru[HandledSharding] = Lru()  # torch does not cache these
@@ -62,7 +62,7 @@ def patches() -> Iterator[_torch.Patch]:
     yield *decisions.CANDIDATES, ties.in_one_order(getattr(*decisions.CANDIDATES))
     yield from _in_front_of(decisions.END_NAMED_WRITE, results.end_named_write)
     yield from _in_front_of(decisions.WRAP, results.wrap)
-    for module in (views, keys, gradients, graphs):
+    for module in (views, lookups, keys, gradients, graphs):
         yield from module.patches()
 
 
@@ -113,7 +113,8 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
             return sharding
         if not decision.given:
             return _with_remedy(sharding, _first_remedy(decision, [whole_dims.review_factory]))
-        agreement.check(decision.mesh)
+        copies_a_base = storages.is_view_op(schema.op) and decision.used[:1] != decision.given[:1]
+        may_differ = agreement.check(decision.mesh, Kind.COPIED_VIEW if copies_a_base else None)
         specs = decision.given + decision.results
         if any(spec.tensor_meta is None for spec in specs):
             return sharding
@@ -121,7 +122,9 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
             scope.depend_on_sizes()
         # The tensors of a list may lie on several meshes.
         is_one_mesh = all(spec.mesh == decision.mesh for spec in specs)
-        remedy = _first_remedy(decision, [*_REVIEWERS, *_RUNNERS[1:]] if is_one_mesh else [empty_shards.review])
+        reviewers = _REVIEWERS if is_one_mesh else [empty_shards.review]
+        reviewers = reviewers if kinds.chosen or may_differ or kinds.is_rehearsing() else []
+        remedy = _first_remedy(decision, [*reviewers, *_REPAIRS] if is_one_mesh else reviewers)
         if isinstance(remedy, Restated):
             restated = decisions.with_argument(schema, remedy.name, remedy.value, remedy.as_keyword)
             try:

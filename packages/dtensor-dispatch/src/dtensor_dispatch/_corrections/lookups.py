@@ -5,18 +5,24 @@ reduced. Equal calls share that placement, so a result may meet another's mask, 
 """
 
 import dataclasses
+import functools
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from .. import _torch
-from .._torch import DTensorSpec, decisions
+from .._torch import DTensorSpec, decisions, storages
+from .._torch.frames import hidden_from_dynamo
 from . import kinds
 from .decisions import Decision, Handled, Remedy, Replicated
 from .shares import replicated
+
+
+class _Seen:
+    traced_lookup = False
 
 
 class _AppliedMask(decisions.MaskBuffer):
@@ -27,11 +33,13 @@ class _AppliedMask(decisions.MaskBuffer):
         self.op, self.thread, self.unreduced = op, threading.local(), 0
 
     def materialize_mask(self, mask: torch.Tensor) -> None:
-        self.thread.mask = mask
+        self.thread.mask, self.thread.compilation = mask, decisions.compilation()
         self._count(1)
 
     def apply_mask(self, tensor: torch.Tensor) -> None:
-        pass
+        """Stock raises here too. A graph would take such an input for reduced, since even `detach` may reduce it."""
+        if decisions.compilation() not in (None, getattr(self.thread, "compilation", None)):
+            raise RuntimeError("Redistribute the result of a sharded lookup before you pass it to a compiled function")
 
     def release_mask(self) -> None:
         self._count(-1)
@@ -42,16 +50,26 @@ class _AppliedMask(decisions.MaskBuffer):
             kinds.note(kinds.Kind.SHARED_MASK, self.op)
         self.unreduced = max(change, 0)
 
-    def __deepcopy__(self, memo: Any) -> "_AppliedMask":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """As a mask of torch's that hides nothing and is never used up, so that stock can load it."""
-        return decisions.MaskBuffer, (torch.tensor(False), 2**62)
-
 
 # As on stock, equal calls give equal placements, by which some rules choose a collective. No cache may change that.
 _masks: "weakref.WeakValueDictionary[Hashable, _AppliedMask]" = weakref.WeakValueDictionary()
+
+
+def patches() -> Iterator[_torch.Patch]:
+    stock = getattr(*decisions.FLATTEN)
+
+    @hidden_from_dynamo
+    @functools.wraps(stock)
+    def flatten(tensor: _torch.DTensor) -> Any:
+        """A mask cannot be guarded or stored, so a lookup leaves a graph as an ordinary partial sum."""
+        if _Seen.traced_lookup and type(_torch.local_of(tensor)) not in storages.PLAIN:
+            spec = _torch.spec_of(tensor)
+            placements = [_torch.Partial() if _is_applied(one) else one for one in spec.placements]
+            if (changed := decisions.placed(spec, placements)) is not spec:
+                return decisions.flatten_as(stock, tensor, changed)
+        return stock(tensor)
+
+    yield *decisions.FLATTEN, flatten
 
 
 def review(decision: Decision) -> Remedy:
@@ -60,9 +78,10 @@ def review(decision: Decision) -> Remedy:
         return None
     if len(dims) > 1:  # torch would work out each mask as if the table were cut only once
         return Replicated(kinds.Kind.SHARED_MASK, dims[1:])
-    placement = decision.results[0].placements[dims[0]]
-    key = decision.op, repr([(spec.mesh.shape, spec.placements, spec.tensor_meta) for spec in decision.given])
-    applied = decisions.with_mask(placement, _masks.setdefault(key, _AppliedMask(decision.op)))
+    placement: Any = decision.results[0].placements[dims[0]]
+    operands = repr([(spec.mesh.shape, spec.placements, spec.tensor_meta) for spec in decision.given])
+    buffer = _masks.setdefault((decision.op, operands), _AppliedMask(decision.op))
+    applied = _torch.MaskPartial(None, buffer, placement.offset_shape, placement.offset_dim)
 
     def replaced(spec: DTensorSpec) -> DTensorSpec:
         return decisions.placed(spec, [applied if _is_mask(one) else one for one in spec.placements])
@@ -89,6 +108,7 @@ def review(decision: Decision) -> Remedy:
 
 def zero_foreign_rows(placements: Sequence[Any], rows: torch.Tensor) -> None:
     """Call this on the local result of a lookup."""
+    _Seen.traced_lookup |= type(rows) not in storages.PLAIN
     for buffer in (placement.mask_buffer for placement in placements):
         if type(buffer) is _AppliedMask:
             mask = vars(buffer.thread).pop("mask")
@@ -97,3 +117,7 @@ def zero_foreign_rows(placements: Sequence[Any], rows: torch.Tensor) -> None:
 
 def _is_mask(placement: Any) -> bool:
     return type(placement) is _torch.MaskPartial
+
+
+def _is_applied(placement: Any) -> bool:
+    return _is_mask(placement) and type(placement.mask_buffer) is _AppliedMask

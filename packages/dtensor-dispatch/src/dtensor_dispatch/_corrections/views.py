@@ -13,7 +13,7 @@ from .._planning import specs
 from .._planning.ops.effects import written_in
 from .._torch import DTensor, DTensorSpec, decisions, storages
 from .._torch.frames import hidden_from_dynamo
-from . import agreement, copies, kinds
+from . import copies, kinds
 from .decisions import dtype_of
 
 _slot: Any = inspect.getattr_static(*storages.LOCAL_TENSOR)
@@ -22,7 +22,7 @@ _slot: Any = inspect.getattr_static(*storages.LOCAL_TENSOR)
 class _Seen:
     """Until these happen, nothing pays for them."""
 
-    copy = False
+    traced_copy = False
     stale_copy = False
 
 
@@ -35,7 +35,7 @@ def forget() -> None:
     copies.real.clear()
     if _Seen.stale_copy:
         setattr(*storages.LOCAL_TENSOR, _slot)
-    _Seen.copy = _Seen.stale_copy = False
+    _Seen.traced_copy = _Seen.stale_copy = False
 
 
 def note_replayed_copy(op: _torch.Op, args: list[Any], made: torch.Tensor, layout: Layout) -> None:
@@ -47,10 +47,16 @@ def _noting_copies(stock: Callable[..., None]) -> Callable[..., None]:
     @hidden_from_dynamo
     @functools.wraps(stock)
     def redistribute_operands(call: Any, wanted: _torch.OpSchema, *rest: Any) -> None:
-        given = call.local_args
+        if not storages.is_view_op(wanted.op):
+            return stock(call, wanted, *rest)
+        given, source, target = call.local_args, call.flat_args_schema[0], decisions.specs_in(wanted.args_schema)[0]
+        # After a write, autograd takes the view again. A graph would keep that collective, although nothing reads it.
+        records = copies.records_for(given[0]) if _Seen.traced_copy else None
+        twin = records.written_copy_of(given[0], source, target) if records and records is not copies.real else None
+        if twin is not None:
+            call.local_args, call.flat_args_schema[0] = (twin.clone(), *given[1:]), target
         stock(call, wanted, *rest)
-        if storages.is_view_op(wanted.op) and (made := call.local_args[0]) is not given[0]:
-            source, target = call.flat_args_schema[0], decisions.specs_in(wanted.args_schema)[0]
+        if (made := call.local_args[0]) is not given[0]:
             if type(made) is torch.Tensor and made.is_inference() and not given[0].is_inference():
                 with torch.inference_mode(False), storages.unseen(False):  # or its views could not share a version
                     made = storages.geometry_of(made).over(made.untyped_storage())
@@ -62,13 +68,15 @@ def _noting_copies(stock: Callable[..., None]) -> Callable[..., None]:
 
 def _note_copy(op: _torch.Op, args: Any, base: Any, source: DTensorSpec, made: Any, target: DTensorSpec) -> None:
     base, made = storages.without_async(base), storages.without_async(made)
-    records = copies.records_for(made) if agreement.is_on(kinds.Kind.COPIED_VIEW, source.mesh) else None
+    records = copies.records_for(made) if kinds.is_on(kinds.Kind.COPIED_VIEW) else None
     if records is None or copies.records_for(base) is not records or not _gives_a_view(op, source, args):
         return
-    copy = copies.Copy(op, args, base, source, made, target)
-    if copy.address != copy.base_address:
-        records.add(copy, made)
-        _Seen.copy = True
+    if records is copies.real:
+        then = storages.geometry_of(made), storages.geometry_of(base), storages.version_of(base)
+    else:
+        then, _Seen.traced_copy = (made, base, 0), True
+    if copies.address_of(made) != copies.address_of(base):
+        records.add(copies.Copy(op, args, base, source, target, then), made)
 
 
 def _gives_a_view(op: _torch.Op, spec: DTensorSpec, args: Any) -> bool:
@@ -89,7 +97,7 @@ def _may_copy(op: _torch.Op) -> bool:
 
 def after_write(op: _torch.Op, args: Any, kwargs: Any) -> None:
     """Call this once an op that writes has run."""
-    if not _Seen.copy or torch.Tag.inplace_view in op.tags:
+    if not (copies.real.copies or _Seen.traced_copy) or torch.Tag.inplace_view in op.tags:
         return
     for position, name in written_in(op, args, kwargs):
         value = args[position] if position < len(args) else kwargs.get(name)
@@ -100,7 +108,7 @@ def after_write(op: _torch.Op, args: Any, kwargs: Any) -> None:
 
 def after_write_to(op: _torch.Op, tensor: DTensor) -> None:
     local = storages.without_async(_slot.__get__(tensor))
-    records = copies.records_for(local) if _Seen.copy and tensor.shape.count(0) == 0 else None
+    records = copies.records_for(local) if tensor.shape.count(0) == 0 else None
     if records is not None and records.follows(local):
         with storages.unseen(records is not copies.real):
             records.spread(op, local)

@@ -8,6 +8,7 @@ from .._torch import decisions
 
 # What native/ops/corrections.pxi reads and calls.
 FOR_THE_LOOP = types.SimpleNamespace(
+    follows_views=False,
     copies=copies.real.copies,
     bases=copies.real.copies_of,
     stale=copies.real.stale,
@@ -35,11 +36,16 @@ def choose(chosen: frozenset[kinds.Kind] | None) -> None:
         return
     before, kinds.chosen = kinds.chosen, chosen
     try:
-        hooks.switch(True) if _attributes else apply()
+        _switch(True) if _attributes else apply()
     except BaseException:
         kinds.chosen = before
         raise
     graphs.guard_those_unfit_for(chosen | {None})
+
+
+def _switch(on: bool) -> None:
+    FOR_THE_LOOP.follows_views = on and kinds.Kind.COPIED_VIEW in kinds.chosen
+    hooks.switch(on)
 
 
 def apply() -> None:
@@ -51,7 +57,7 @@ def apply() -> None:
         for op, handler in list(hooks.handlers()):
             _handlers.append((op, handler, decisions.handlers.get(op)))
             decisions.handlers[op] = handler
-        hooks.switch(True)
+        _switch(True)
     except BaseException:
         undo()
         raise
@@ -60,7 +66,7 @@ def apply() -> None:
 def undo() -> None:
     """What someone else has put in front of ours stays. Ours then passes their calls on to torch."""
     if _attributes:
-        hooks.switch(False)
+        _switch(False)
     while _handlers:
         op, handler, original = _handlers.pop()
         if decisions.handlers.get(op) is handler:

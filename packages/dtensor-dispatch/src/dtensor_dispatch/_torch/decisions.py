@@ -37,6 +37,7 @@ END_NAMED_WRITE: Any = type(dispatcher)._dispatch_fast_path_python_tail
 WRAP: Any = type(dispatcher).wrap
 # They say which arguments, beside the operands, are in the key of an op's cached decision.
 KEY_TABLES = (propagator.op_to_schema_info, propagator.op_to_schema_info_for_single_dim_strategy)
+FLATTEN = (DTensor, "__tensor_flatten__")
 MERGE = (redistribution, "_optimize_transform_infos")
 CANDIDATES = (DecompShardingStrategy, "_get_candidate_placements")  # a static method
 handlers: dict[Any, Callable[..., Any]] = dispatcher._custom_op_handlers
@@ -132,8 +133,17 @@ def with_dtype(spec: DTensorSpec, dtype: torch.dtype) -> DTensorSpec:
     return changed
 
 
-def with_mask(placement: Any, buffer: MaskBuffer) -> Any:
-    return type(placement)(mask_buffer=buffer, offset_shape=placement.offset_shape, offset_dim=placement.offset_dim)
+def compilation() -> Any:
+    """The id of the one that this thread is in, or None."""
+    return torch._guards.CompileContext.current_compile_id()
+
+
+def flatten_as(flatten: Callable[[DTensor], Any], tensor: DTensor, spec: DTensorSpec) -> Any:
+    before, tensor._spec = tensor._spec, spec
+    try:
+        return flatten(tensor)
+    finally:
+        tensor._spec = before
 
 
 def keyed_by(info: RuntimeSchemaInfo | None, keyword: str) -> RuntimeSchemaInfo:

@@ -27,23 +27,22 @@ class Geometry(NamedTuple):
     offset: int
     shape: torch.Size
     stride: tuple[int, ...]
+    is_conj: bool
+    is_neg: bool
 
     def over(self, storage: Any) -> torch.Tensor:
         if not storage.nbytes() and self.shape.numel():  # `set_` would allocate it again
             raise RuntimeError("The memory of a DTensor has been freed, and a view of it is still in use")
-        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(
-            storage, self.offset, self.shape, self.stride
-        )
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        torch._C._set_conj(tensor.set_(storage, self.offset, self.shape, self.stride), self.is_conj)
+        torch._C._set_neg(tensor, self.is_neg)
+        return tensor
 
 
-def geometry_of(tensor: torch.Tensor) -> Geometry:
-    return Geometry(tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[arg-type]
-
-
-def with_bits(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:
-    torch._C._set_conj(tensor, is_conj)
-    torch._C._set_neg(tensor, is_neg)
-    return tensor
+def geometry_of(tensor: Any) -> Geometry:
+    return Geometry(
+        tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    )
 
 
 def is_printing(frame: Any) -> bool:

@@ -84,6 +84,7 @@ cdef extern from "shim/wrapper.h" namespace "shim" nogil:
     int64_t device_type(const Tensor&) except +set_python_error
     bint is_subclass(const Tensor&)
     bint is_dense(const Tensor&)
+    int64_t version_of(const Tensor&) except +set_python_error
     size_t storage_address(const Tensor&)
     void shorten_attribute_lookups(bint)
     object new_wrapper(PyTypeObject*, const Tensor&, Ints, Ints, const Tensor*, const Tensor*) except +set_python_error

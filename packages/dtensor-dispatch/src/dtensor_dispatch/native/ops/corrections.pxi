@@ -2,11 +2,45 @@
 
 cdef int note_copy(Signature signature, OpPlan plan, Call* call) except -1:
     """The operand of a view op has been redistributed, so the result will be a view of a copy."""
-    if call.operands[0].dtensor != NULL and plan.redistributions[0] is not None:
-        made = shim.THPVariable_Wrap(call.operands[0].local)
-        arguments = signature.op, real_arguments(signature, call), made, plan.record.targets[0]
-        call_python(for_corrections.note_copy, arguments)
+    cdef PyObject* dtensor = call.operands[0].dtensor
+    if dtensor == NULL or plan.redistributions[0] is None or not for_corrections.follows_views:
+        return 0
+    made, layout = shim.THPVariable_Wrap(call.operands[0].local), plan.record.targets[0]
+    arguments = real_arguments(signature, call)
+    if not (signature.is_view and is_plain(<PyObject*>made) and is_plain(slot(dtensor, LOCAL_SLOT))):
+        call_python(for_corrections.note_copy, (signature.op, arguments, made, layout))
+        return 0
+    base, source = <object>slot(dtensor, LOCAL_SLOT), <object>slot(dtensor, SPEC_SLOT)
+    address, base_address = storage_address(<PyObject*>made), storage_address(<PyObject*>base)
+    if address != base_address:
+        # Most such views are never written to, so they get only the makings of a record (_corrections/copies.py).
+        then = geometry_of(made), geometry_of(base), shim.version_of(tensor_of(<PyObject*>base))
+        arguments[0] = None
+        storage = PyWeakref_NewRef(made.untyped_storage(), CopyDropper(address, base_address))
+        view_copies[address] = (signature.op, arguments, base, source, layout, then), storage
+        view_bases.setdefault(base_address, set()).add(address)
     return 0
+
+
+cdef tuple geometry_of(tensor):
+    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
+cdef class CopyDropper:
+    """Called when the memory of a copy is freed."""
+
+    cdef object address, base_address
+
+    def __init__(self, address, base_address):
+        self.address, self.base_address = address, base_address
+
+    def __call__(self, reference):
+        view_copies.pop(self.address, None)
+        stale_copies.discard(self.address)
+        others = view_bases.get(self.base_address, set())
+        others.discard(self.address)
+        if not others:
+            view_bases.pop(self.base_address, None)
 
 
 cdef inline int pass_writes_on(Signature signature, Call* call) except -1:

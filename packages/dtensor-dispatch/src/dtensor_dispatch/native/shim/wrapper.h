@@ -67,6 +67,10 @@ inline void shorten_attribute_lookups(bool on) {
   dtensor_type->tp_getattr = async_type->tp_getattr = on ? get_attribute : nullptr;
 }
 
+inline int64_t version_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
+
 inline size_t storage_address(const at::Tensor& tensor) {
   return tensor.has_storage() ? reinterpret_cast<size_t>(tensor.storage().unsafeGetStorageImpl()) : 0;
 }
