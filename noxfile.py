@@ -1,5 +1,6 @@
 """Every way to build, check and measure the packages. `nox --list` describes them."""
 
+import fcntl
 import os
 import re
 import shutil
@@ -41,8 +42,10 @@ def build_distributions(session: nox.Session, folder: Path) -> list[str]:
     """Build each sdist, and from it the wheel. Return the wheels."""
     shutil.rmtree(folder, ignore_errors=True)
     session.install("build")
-    for package in PACKAGES:
-        session.run("python", "-m", "build", "--outdir", str(folder), str(package), silent=True)
+    with open(__file__) as lock:  # an sdist is put together in the package's own folder
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for package in PACKAGES:
+            session.run_install("python", "-m", "build", "--outdir", str(folder), str(package), silent=True)
     return [str(path) for path in folder.glob("*.whl")]
 
 
@@ -54,7 +57,7 @@ def install(session: nox.Session, *more: str, torch: str = DEFAULT_TORCH) -> Non
 def install_ours(session: nox.Session) -> None:
     wheels = Path(session.create_tmp()).absolute() / "dist"
     session.install("--force-reinstall", "--no-deps", *build_distributions(session, wheels))
-    session.run("python", "-m", "dtensor_dispatch", "build")
+    session.run_install("python", "-m", "dtensor_dispatch", "build")
 
 
 def from_checkout() -> dict[str, str]:

@@ -16,10 +16,14 @@ from .harness import all_ops, check_op, check_stock_fault, observe, op_count, sa
 from .stock_faults import STOCK_FAULTS, is_stock_fault
 
 
+def workers():
+    return ProcessPoolExecutor(min(os.cpu_count(), 2), multiprocessing.get_context("spawn"))
+
+
 @pytest.fixture(scope="module")
 def pool():
-    with ProcessPoolExecutor(min(os.cpu_count(), 2), multiprocessing.get_context("spawn")) as workers:
-        yield workers
+    with workers() as started:
+        yield started
 
 
 def conform(pool, choose, sample_count):

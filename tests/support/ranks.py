@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import faulthandler
 import functools
+import gc
 import importlib
 import inspect
 import math
@@ -21,7 +22,10 @@ TIMEOUT = 300
 GROUP_TIMEOUT = datetime.timedelta(seconds=TIMEOUT)
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor", "pytest"])
+# Or each rank would import these. None of them starts CUDA's driver, which a fork could not use.
+_PRELOADED = ["_dynamo", "_functorch.aot_autograd", "_inductor.scheduler", "distributed.fsdp", "distributed.pipelining"]
+_PRELOADED += [f"distributed.tensor.{name}" for name in ("debug", "experimental", "parallel")]
+_context.set_forkserver_preload(["pytest", *(f"torch.{name}" for name in _PRELOADED)])
 
 
 def on_ranks(*shape, timeout=TIMEOUT):
@@ -81,6 +85,7 @@ def _rank(module, name, arguments, join, count, folder, timeout, rank):
     import torch
     import torch.distributed as dist
 
+    gc.freeze()  # a collection would copy every page of what was preloaded
     faulthandler.enable()
     faulthandler.dump_traceback_later(timeout - 5)
     # With more ranks than cores, gloo's thread would preempt the holder of a lock, and then spin on it.
