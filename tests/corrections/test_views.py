@@ -9,6 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
+import aot_glue
 import dtensor_dispatch
 from dtensor_dispatch._corrections import boxes, copies
 from support.dtensors import collectives, declined, on_stock, replayed
@@ -130,11 +131,12 @@ def test_a_compiled_write_under_autograd_gathers_once(mesh):
     assert len(issued) == 1 and difference(result, (grid(4, 6) * 2)[:, :3].relu() * 3) is None
 
 
+@pytest.mark.parametrize("compile", [torch.compile, aot_glue.compile], ids=["torch", "aot-glue"])
 @on_ranks(2)
-def test_a_compiled_write_to_the_base_reaches_an_eager_view(mesh):
+def test_a_compiled_write_to_the_base_reaches_an_eager_view(mesh, compile):
     dtensor_dispatch.enable(strict=True)
-    double = torch.compile(lambda x: x.mul_(2), backend="aot_eager")
-    add_one = torch.compile(lambda x: x + 1, backend="aot_eager")
+    double = compile(lambda x: x.mul_(2), backend="aot_eager")
+    add_one = compile(lambda x: x + 1, backend="aot_eager")
     x = spread(grid(4, 2), mesh, ROWS)
     row = x[3]
     for factor in (2, 4, 8):
