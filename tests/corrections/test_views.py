@@ -2,7 +2,9 @@
 
 import gc
 import itertools
+import os
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -249,3 +251,14 @@ def test_a_box_holds_all_of_its_view():
         inside = whole[boxes.box_around(view.fill_(1), whole)]
         assert inside.sum() == view.numel()
         assert inside.numel() == view.numel() or view.ndim == 1 or 2 in steps
+
+
+@on_ranks(2)
+def test_the_loop_may_start_while_a_view_is_stale(mesh, tmp_path):
+    with mock.patch.dict(os.environ, CXX="no-such-compiler", DTENSOR_DISPATCH_CACHE_DIR=str(tmp_path)):
+        with pytest.warns(RuntimeWarning):
+            assert not dtensor_dispatch.enable()
+        x = spread(grid(4, 2), mesh, ROWS)
+        row = x[0]
+        x.mul_(2)
+    assert dtensor_dispatch.enable(strict=True) and torch.equal((row + 1).full_tensor(), grid(4, 2)[0] * 2 + 1)

@@ -2,12 +2,14 @@
 
 import collections
 import math
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from support.dtensors import RELEASE
+from support.dtensors import RELEASE, on_stock
 
 from .judging import Harm
+from .program import Line
 
 ONE_FLOAT32 = "all_reduce", 4
 
@@ -68,8 +70,18 @@ def _sends_write_back(case, ours, number):
         return any("Shard" in case.stock.reads[n][0].layout for n in reads)
 
     copies = [name for name in case.lines[number].written if _is_copy(case, name) and is_sharded(name)]
+    copies = copies or _indexes_to_sharded_copy(case, number) * list(case.lines[number].written)
     most = len(copies) * case.runner.mesh.ndim + len(_sent_for_views(case, number, copies))
     return bool(copies) and len(_extra(case, ours, number)) <= most
+
+
+def _indexes_to_sharded_copy(case, number):
+    """Whether a line such as `x[::2] = 1` communicates to take its view, and gets a sharded one."""
+    if not (view := re.match(r"x\d+\[.*?\]", case.lines[number].text)) or not case.stock.sent[number]:
+        return False
+    with on_stock():
+        run = case.runner.run(case.whole._replace(lines=(*case.lines[:number], Line("read", f"read({view[0]})"))))
+    return run.has_value(number) and "Shard" in run.reads[number][0].layout
 
 
 def _only_rounds(case, ours, number):

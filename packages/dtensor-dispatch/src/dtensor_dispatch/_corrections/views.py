@@ -1,5 +1,6 @@
 """Noticing the calls that make, write to and read a view that had to be redistributed. `copies.py` does the rest."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -36,6 +37,18 @@ def forget() -> None:
     if _Seen.stale_copy:
         setattr(*storages.LOCAL_TENSOR, _slot)
     _Seen.traced_copy = _Seen.stale_copy = False
+
+
+@contextlib.contextmanager
+def torchs_own_slot() -> Iterator[None]:
+    """The native module reads its offset as it loads, which may be long after the corrections came on."""
+    if _Seen.stale_copy:
+        setattr(*storages.LOCAL_TENSOR, _slot)
+    try:
+        yield
+    finally:
+        if _Seen.stale_copy:
+            setattr(*storages.LOCAL_TENSOR, _watched_slot())
 
 
 def note_replayed_copy(op: _torch.Op, args: list[Any], made: torch.Tensor, layout: Layout) -> None:
@@ -135,7 +148,11 @@ def _watch_reads(records: copies.Records) -> None:
     """Whatever uses a DTensor's values asks for its local tensor, bar the loop, which leaves a stale one to torch."""
     if records.stale and not _Seen.stale_copy:
         _Seen.stale_copy = True
-        setattr(*storages.LOCAL_TENSOR, property(_read_local, _slot.__set__, _slot.__delete__))
+        setattr(*storages.LOCAL_TENSOR, _watched_slot())
+
+
+def _watched_slot() -> property:
+    return property(_read_local, _slot.__set__, _slot.__delete__)
 
 
 @hidden_from_dynamo

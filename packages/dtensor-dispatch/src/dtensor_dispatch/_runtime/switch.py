@@ -224,21 +224,22 @@ def _claim_process() -> bool:
 
 def _install() -> Installed:
     from .. import _core, _torch
+    from .._corrections import views
     from .._planning.planner import Planner
     from . import bypassed, corrections, layers
     from .patches import Patches
 
     support.check_platform()
     native = loading.load()
-    if misread := native.misread_memory(_torch):
-        cause = f"{misread} is not laid out in memory as the native module expects"
-        raise Unavailable(cause, "Undo whatever changed it, or use an official build of torch.")
-    if not _claim_process():
-        _check_torch()  # which raises: another copy came first while this one was building
-    planner = Planner(on_plan=_remember_rank)
-    loop: Loop = native.Loop(
-        _torch, _core, planner, layers, bypassed.BYPASSED, bypassed.is_patch, corrections.FOR_THE_LOOP
-    )
+    with views.torchs_own_slot():
+        if misread := native.misread_memory(_torch):
+            cause = f"{misread} is not laid out in memory as the native module expects"
+            raise Unavailable(cause, "Undo whatever changed it, or use an official build of torch.")
+        if not _claim_process():
+            _check_torch()  # which raises: another copy came first while this one was building
+        planner = Planner(on_plan=_remember_rank)
+        patched = bypassed.BYPASSED, bypassed.is_patch
+        loop: Loop = native.Loop(_torch, _core, planner, layers, *patched, corrections.FOR_THE_LOOP)
     state.installed = Installed(loop, planner, Patches(loop, clear_cache))
     loop.pass_over_files(not_the_users())
     set_cache_limit(state.cache_limit)
