@@ -51,6 +51,7 @@ def test_switching_to_and_fro_compiles_once_for_each_side(mesh):
     assert counters["stats"]["unique_graphs"] == 2
 
 
+@pytest.mark.skipif(RELEASE < (2, 12), reason="stock raises")
 @on_ranks(2)
 def test_a_compiled_lookup_is_reduced_where_it_is_on_stock(mesh):
     def run():

@@ -43,7 +43,7 @@ def rows_one_by_one(x):
     rows, tail = [x[index] for index in range(-5, 0)], x[-2:]
     for index, row in enumerate(rows):
         row.mul_(index + 2)
-    return rows, tail.view(-1)[3:6].neg_(), tail
+    return rows, tail[1, 1:].neg_(), tail
 
 
 def a_view_of_an_expanded_base(x):

@@ -58,6 +58,16 @@ def test_indices_that_are_also_cut_along_another_mesh_dimension(mesh):
 
 
 @on_ranks(2)
+def test_values_that_meet_a_lookup_are_not_taken_for_indices(mesh):
+    dtensor_dispatch.enable(strict=True)
+    table, tokens, more = torch.randn(4, 8), torch.tensor([0, 3]), torch.randn(2, 8) * 5
+    joined = [lambda *pair, join=join: join(pair) for join in (torch.cat, torch.stack)]
+    for function in [torch.add, torch.Tensor.add_, torch.Tensor.copy_, *joined] * 2:
+        result = function(F.embedding(whole(tokens, mesh), by_rows(table, mesh)), whole(more, mesh))
+        torch.testing.assert_close(result.full_tensor(), function(table[tokens], more))
+
+
+@on_ranks(2)
 def test_ops_reduce_what_a_lookup_gave(mesh):
     dtensor_dispatch.enable(strict=True, corrections=False)
     table, tokens, places = torch.randn(8, 64), torch.tensor([7, 0, 3, 4]), torch.randint(64, (8, 1))

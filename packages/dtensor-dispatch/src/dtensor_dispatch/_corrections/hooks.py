@@ -178,7 +178,12 @@ def _handling(stock: Callable[..., Any]) -> Callable[..., Any]:
         may_cache = not decisions.is_tracing()
         sharding = _handled.get(call.schema) if op in _handled_ops and may_cache else None
         if sharding is None:
-            sharding = stock(dispatcher, op, args, kwargs, call, try_cache)
+            try:
+                sharding = stock(dispatcher, op, args, kwargs, call, try_cache)
+            except RuntimeError:  # nothing has run, and many rules know no masks
+                if not (_switch.on and lookups.drop_masks(op, args)):
+                    raise
+                return op(*args, **kwargs)
             if not isinstance(sharding, HandledSharding):
                 return sharding
             if may_cache and not decisions.specs_in(call.schema.kwargs_schema):  # a key leaves `out` out

@@ -64,8 +64,7 @@ def patches() -> Iterator[_torch.Patch]:
         """A mask cannot be guarded or stored, so a lookup leaves a graph as an ordinary partial sum."""
         if _Seen.traced_lookup and type(_torch.local_of(tensor)) not in storages.PLAIN:
             spec = _torch.spec_of(tensor)
-            placements = [_torch.Partial() if _is_applied(one) else one for one in spec.placements]
-            if (changed := decisions.placed(spec, placements)) is not spec:
+            if (changed := _as_plain_sum(spec)) is not spec:
                 return decisions.flatten_as(stock, tensor, changed)
         return stock(tensor)
 
@@ -73,6 +72,12 @@ def patches() -> Iterator[_torch.Patch]:
 
 
 def review(decision: Decision) -> Remedy:
+    if any(_is_applied(one) for spec in decision.given for one in spec.placements):
+        # To bring another operand into a mask's placement, torch would take its values for indices.
+        pairs = zip(decision.given, decision.used, strict=False)
+        changes = (pair for given, used in pairs for pair in zip(given.placements, used.placements, strict=True))
+        is_misread = any(_is_mask(needs) and has != needs for has, needs in changes)
+        return Handled(kinds.Kind.SHARED_MASK, _on_plain_sums) if is_misread else None
     dims = [dim for spec in decision.results for dim, one in enumerate(spec.placements) if _is_mask(one)]
     if not dims or any(_is_mask(one) for spec in decision.given for one in spec.placements):
         return None
@@ -104,6 +109,25 @@ def review(decision: Decision) -> Remedy:
         return result
 
     return Handled(kinds.Kind.SHARED_MASK, look_up, replayed_as=sharding if is_masked_last else None)
+
+
+def _as_plain_sum(spec: DTensorSpec) -> DTensorSpec:
+    return decisions.placed(spec, [_torch.Partial() if _is_applied(one) else one for one in spec.placements])
+
+
+def drop_masks(op: _torch.Op, args: Any) -> bool:
+    """Make the lookups among these operands the ordinary partial sums that they are. Return whether there were any."""
+    tensors = [one for one in decisions.tree_leaves(args) if isinstance(one, _torch.DTensor)]
+    masked = [tensor for tensor in tensors if any(map(_is_applied, tensor.placements))]
+    for tensor in masked:
+        kinds.note(kinds.Kind.SHARED_MASK, op)
+        decisions.set_spec(tensor, _as_plain_sum(_torch.spec_of(tensor)))
+    return bool(masked)
+
+
+def _on_plain_sums(op: _torch.Op, args: Any, kwargs: Any) -> Any:
+    drop_masks(op, args)
+    return op(*args, **kwargs)
 
 
 def zero_foreign_rows(placements: Sequence[Any], rows: torch.Tensor) -> None:
