@@ -17,19 +17,18 @@ from cases import Case
 LAYERS, WIDTH, HEADS, VOCABULARY, BATCH, LENGTH = 4, 32, 4, 128, 2, 16
 
 
-def plain(tied: bool = False) -> nn.Module:
+def plain() -> nn.Module:
     torch.manual_seed(0)
     sizes = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_attention_heads": HEADS}
-    options = {"use_cache": False, "tie_word_embeddings": tied}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=LAYERS, **sizes, **options))
+    return LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=LAYERS, use_cache=False, **sizes))
 
 
-def tensor_parallel(mesh: DeviceMesh, tied: bool = False) -> nn.Module:
+def tensor_parallel(mesh: DeviceMesh) -> nn.Module:
     """transformers applies a plan only as it loads a model, and reads the ranks from torchrun's variables."""
     rank = str(dist.get_rank())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(mesh.size()))
     with tempfile.TemporaryDirectory() as folder:
-        plain(tied).save_pretrained(folder)
+        plain().save_pretrained(folder)
         folders = [folder]
         if dist.get_backend() != "fake":  # only the first rank has saved it
             dist.broadcast_object_list(folders)

@@ -62,7 +62,8 @@ def test_values_that_meet_a_lookup_are_not_taken_for_indices(mesh):
     dtensor_dispatch.enable(strict=True)
     table, tokens, more = torch.randn(4, 8), torch.tensor([0, 3]), torch.randn(2, 8) * 5
     joined = [lambda *pair, join=join: join(pair) for join in (torch.cat, torch.stack)]
-    for function in [torch.add, torch.Tensor.add_, torch.Tensor.copy_, *joined] * 2:
+    writes = [torch.Tensor.add_, torch.Tensor.copy_, lambda rows, _: (rows.detach()[1:].zero_(), rows)[1]]
+    for function in [torch.add, *writes, *joined] * 2:
         result = function(F.embedding(whole(tokens, mesh), by_rows(table, mesh)), whole(more, mesh))
         torch.testing.assert_close(result.full_tensor(), function(table[tokens], more))
 

@@ -16,7 +16,7 @@ def test_llama_trains_as_on_stock(mesh, sharding):
 @on_ranks(2)
 def test_a_row_sharded_table_trains_as_on_stock_with_fused_adamw(mesh):
     def start():
-        model = llama.tensor_parallel(mesh, tied=True)
+        model = llama.tensor_parallel(mesh)
         assert model.model.embed_tokens.weight.placements == (Shard(0),)
         # A fused step takes either DTensors or plain tensors.
         groups = [

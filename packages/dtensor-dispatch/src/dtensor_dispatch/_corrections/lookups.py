@@ -28,6 +28,8 @@ class _Seen:
 class _AppliedMask(decisions.MaskBuffer):
     """It holds a mask only from the moment that the indices are made local until the rows have been looked up."""
 
+    is_applied = True  # so the result is an ordinary partial sum
+
     def __init__(self, op: _torch.Op) -> None:
         self.data = "applied"  # type: ignore[assignment]  # torch only asks whether there is any
         self.op, self.thread, self.unreduced = op, threading.local(), 0

@@ -17,7 +17,8 @@ def replicated(spec: DTensorSpec, mesh_dims: Collection[int]) -> DTensorSpec:
 
 
 def can_share_out(placement: Placement) -> bool:
-    return type(placement) is Partial and placement.reduce_op in ("sum", "product", "avg", "max", "min")
+    is_plain = type(placement) is Partial and placement.reduce_op in ("sum", "product", "avg", "max", "min")
+    return is_plain or hasattr(getattr(placement, "mask_buffer", None), "is_applied")
 
 
 def own_share(value: torch.Tensor, spec: DTensorSpec, mesh_dims: Sequence[int]) -> torch.Tensor:
