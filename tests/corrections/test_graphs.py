@@ -113,7 +113,7 @@ def test_an_async_input_keeps_its_gradient(mesh, way):
     compile, layer = turned_on(way, "aot_eager"), nn.Linear(4, 4)
     assert_table_trains(mesh, compile, layer)
     assert_table_trains(mesh, compile, layer, residual)
-    if RELEASE < (2, 13):  # which trace an async input as a subclass, and lose a write to it
+    if RELEASE < (2, 12):  # which traces an async input as a subclass, and loses a write to it
         return
     leaf = grid(4).requires_grad_()
     written = AsyncCollectiveTensor(grid(4)).add_(leaf)

@@ -53,13 +53,13 @@ class Copy:
             return False
         (dim, start, stop), (other_dim, other_start, other_stop) = self.reach, other.reach
         is_apart = dim == other_dim and (stop <= other_start or other_stop <= start)
-        return is_apart and self.base_then == other.base_then and self.overlaps is not None
+        return is_apart and self.source.tensor_meta == other.source.tensor_meta and self.overlaps is not None
 
     def is_twin_of(self, other: "Copy") -> bool:
         return self.base is other.base and (
             (self.source.placements, self.target.placements) == (other.source.placements, other.target.placements)
             if self.is_traced
-            else (self.source, self.target, self.made) == (other.source, other.target, other.made)
+            else (self.source, self.target) == (other.source, other.target)
         )
 
     @functools.cached_property
