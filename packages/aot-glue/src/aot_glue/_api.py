@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ._graph import Explanation
+from ._torch_places import IN_PLACE
 
 _TESTED_TORCH = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 
@@ -40,7 +41,7 @@ def compile_in_place(module: torch.nn.Module, **options: Any) -> None:
     """`module.compile(**options)`: the module keeps its class, and the names of its parameters."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"compile_in_place needs an nn.Module, got {type(module).__name__}")
-    if not _is_supported():
+    if not _is_supported() or IN_PLACE.why_off():
         return module.compile(**options)
     from . import _torch
 

@@ -6,18 +6,24 @@ At run time the wait is inside the graph's autograd node, so it is enough to tra
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from . import _torch
+from ._torch_places import ASYNC_INPUTS
 
 
 @contextlib.contextmanager
-def keeping_gradients(examples: list[Any]) -> Iterator[None]:
+def keeping_gradients(examples: list[Any], notes: list[str]) -> Iterator[None]:
     """For the graph that this thread compiles meanwhile. Removable once torch traces such an input with its history."""
     places = [place for place, one in enumerate(examples) if _needs_gradient(one)]
+    if places and not ASYNC_INPUTS.is_on(notes):
+        remedy = "torch.compile may drop the gradient of an async input: call its wait() first"
+        warnings.warn(f"aot-glue: {ASYNC_INPUTS.why_off()}. {remedy}.", RuntimeWarning, stacklevel=1)
+        places = []
     if not places:
         yield
         return

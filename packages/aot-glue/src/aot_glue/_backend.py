@@ -8,6 +8,8 @@ from typing import Any
 
 from . import _async_inputs, _dtensor_views, _guards, _torch, _wrapper
 from ._graph import Generation, Graph, Unsupported, Usage, activity, clock
+from ._patching.feature import WATCHED
+from ._torch_places import WRAPPER
 
 _watching = threading.RLock()
 _used_compilers: list[Any] = []  # since the last reset, which must reach them: CUDA graphs depend on it
@@ -62,17 +64,23 @@ def _compile(
 ) -> Callable[..., Any]:
     trace = _torch.current_trace()
     remakes_views = trace is not None and _torch.is_known_to_use_aot(compiler)
-    with_views = _dtensor_views.take_out(graph_module) if remakes_views else None
-    with _runtime_wrappers() as seen, _async_inputs.keeping_gradients(example_inputs):
+    notes: list[str] = []
+    with_views = _dtensor_views.take_out(graph_module, notes) if remakes_views else None
+    refusal = WRAPPER.why_off()
+    watching = contextlib.nullcontext([]) if refusal else _runtime_wrappers()
+    with watching as seen, _async_inputs.keeping_gradients(example_inputs, notes):
         stock = compile_graph(graph_module, example_inputs)
     if trace is None:
         return stock  # type: ignore[no-any-return]
-    _guards.replace_dtensor_guards(trace)
+    _guards.replace_dtensor_guards(trace, notes)
 
     ending = getattr(graph_module, "compile_subgraph_reason", None)
     name = f"{trace.root_tx.f_code.co_name} [{_torch.compile_id()}]"
-    graph = Graph(name, compiler, whole=ending is not None and not ending.graph_break, frame_state=trace.frame_state)
+    whole = ending is not None and not ending.graph_break
+    graph = Graph(name, compiler, whole, trace.frame_state, notes=notes)
     try:
+        if refusal:
+            raise Unsupported(refusal)
         run = _wrapper.specialise(stock, _outermost(seen, stock), example_inputs, graph)
     except Unsupported as reason:
         graph.refusal = str(reason)
@@ -99,6 +107,7 @@ def _runtime_wrappers() -> Iterator[list[_wrapper.StockWrapper]]:
                 seen.append(_wrapper.StockWrapper(wrapper, inner, settings))
             return wrapper
 
+        setattr(create_and_note, WATCHED, create)  # a graph may be compiled while another is
         setattr(*_torch.RUNTIME_WRAPPER_FACTORY, create_and_note)
         try:
             yield seen

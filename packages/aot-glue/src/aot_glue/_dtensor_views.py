@@ -12,12 +12,13 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from . import _torch
+from ._torch_places import DTENSOR_VIEWS
 
 # Any other function may do more than take a view, which must happen once, and in its place.
 _VIEW_LIBRARIES = ("torch", "einops", "_operator", "builtins")
 
 
-def take_out(graph_module: GraphModule) -> Callable[..., Any] | None:
+def take_out(graph_module: GraphModule, notes: list[str]) -> Callable[..., Any] | None:
     """Have the graph return the views' bases. The result, if any, makes the outputs of its results and its inputs."""
     graph = graph_module.graph
     end = graph.output_node()
@@ -29,7 +30,7 @@ def take_out(graph_module: GraphModule) -> Callable[..., Any] | None:
         for output, base in bases.items()
         if _example(output) is not _example(base) and (_is_input(base) or sharers[base] > 1)
     }
-    if not moved or any(map(_reshapes_in_place, graph.nodes)):
+    if not moved or any(map(_reshapes_in_place, graph.nodes)) or not DTENSOR_VIEWS.is_on(notes):
         return None
 
     after, inputs = Graph(), graph.find_nodes(op="placeholder")

@@ -34,20 +34,22 @@ def which_are_dtensors(inputs: Sequence[Any]) -> list[bool]:
     return [type(one) is _torch.DTensor for one in inputs]
 
 
-def lean_forward(forward: Any, is_dtensor: Sequence[bool] = ()) -> Any:
+def lean_forward(forward: Any, notes: list[str], is_dtensor: Sequence[bool] = ()) -> Any:
     """`forward` takes a list: it is a graph, or a generated function that handles subclasses around one.
 
     `is_dtensor` is for each input, if they are known to be the list.
     """
-    forward = _torch.generated_forward(forward)
+    stock, forward = forward, _torch.generated_forward(forward, notes)
+    if forward is None:
+        return stock
     if isinstance(forward, types.FunctionType) and forward.__code__.co_name == "inner_fn" and not forward.__closure__:
         graph = forward.__globals__.get("compiled_fn")
         if graph is not None:
-            graph = _torch.bare_graph(graph)
+            graph = _torch.bare_graph(graph, notes)
             if any(is_dtensor) and _torch.only_unwraps(forward):
                 return _torch.unwrapping(*without_unread_inputs(graph), is_dtensor)
             return rebound(forward, compiled_fn=with_one_check(graph))
-    return with_one_check(_torch.bare_graph(forward))
+    return with_one_check(_torch.bare_graph(forward, notes))
 
 
 def graph_inside(forward: Any) -> Any:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from . import _torch
+from ._compile import why_no_entry
 from ._graph import Explanation, Graph
+from ._torch_places import DIRECT_ENTRY, IN_PLACE
 
 
 def explain(compiled: Any) -> list[Explanation]:
@@ -19,7 +21,7 @@ def explain(compiled: Any) -> list[Explanation]:
     if target is None:
         raise TypeError(f"explain needs the result of aot_glue.compile or torch.compile, got {type(compiled).__name__}")
     module = getattr(target, "__self__", None)
-    hooked = False
+    hooked, is_module = False, isinstance(compiled, torch.nn.Module) or _torch.module_call(target) is not None
     if isinstance(module, torch.nn.Module) and target in (module.__call__, _torch.inner_call_of(module)):
         target, hooked = module.forward, bool(_torch.has_hooks(module))
 
@@ -31,17 +33,25 @@ def explain(compiled: Any) -> list[Explanation]:
             entry.cache.refresh()
             ours = (graph for graph in (*graphs, *entry.graphs) if graph.settings == entry.cache.compiler)
             graphs = dict.fromkeys(ours)
-    return [_explanation(graph, entry, hooked) for graph in sorted(graphs, key=_order)]
+    if entry is None and not graphs and (reason := _why_all_is_stock(compiled, wrapper)):
+        return [Explanation("every graph", "stock", reason)]
+    return [_explanation(graph, entry, is_module, hooked) for graph in sorted(graphs, key=_order)]
 
 
-def _explanation(graph: Graph, entry: Any, hooked: bool) -> Explanation:
-    if graph.refusal:
-        return Explanation(graph.name, "stock", graph.refusal)
+def _why_all_is_stock(compiled: Any, wrapper: Any) -> str | None:
+    if _torch.context_of(wrapper) is None:  # and so the compiler was out of reach
+        return DIRECT_ENTRY.why_off()
+    return IN_PLACE.why_off() if wrapper is getattr(compiled, _torch.IN_PLACE, None) else None
+
+
+def _explanation(graph: Graph, entry: Any, is_module: bool, hooked: bool) -> Explanation:
     note = f"; {graph.note}" if graph.note else ""
+    if graph.refusal:
+        return Explanation(graph.name, "stock", graph.refusal + note)
     call = entry and entry.module_call
     is_sharded = call and call.fsdp_pre_hook()
     if entry is None:
-        reason = "it is called through torch.compile"
+        reason = why_no_entry(is_module) or "it is called through torch.compile"
     elif hooked and not is_sharded:
         reason = "the module has hooks, which Dynamo must see"
     elif call and not (is_sharded or call.is_only_forward()):

@@ -10,21 +10,26 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ._torch_places import DTENSOR_GUARDS
+
 # What the layout's guard implies about the DTensor's mesh, which Dynamo also guards as an input.
 _MESH_GUARDS = ("TYPE_MATCH", "FAKE_SCRIPT_TYPE_MATCH", "OPAQUE_OBJ_GUARD_FN_MATCH", "DUPLICATE_INPUT")
 
 
-def replace_dtensor_guards(trace: Any) -> None:
-    """Call after the graph is traced and before its guards are built."""
+def replace_dtensor_guards(trace: Any, notes: list[str]) -> None:
+    """Call after the graph is traced and before its guards are built. If torch's guard has changed, ours only joins it."""
     guards = trace.guards.inner
     on_specs = [guard for guard in guards if guard.create_fn_name() == "DTENSOR_SPEC_MATCH"]
     traced = {tracked.source: tracked.fake for tracked in trace.tracked_fakes}
     for guard in on_specs:
         fake = traced.get(guard.originating_source.base)
         dynamic = () if fake is None else tuple(dim for dim, size in enumerate(fake.shape) if not isinstance(size, int))
-        guards.discard(guard)
         guards.add(dataclasses.replace(guard, create_fn=_guard_builder(dynamic), _hash=None))
+    if not on_specs or not DTENSOR_GUARDS.is_on(notes):
+        return
 
+    for guard in on_specs:
+        guards.discard(guard)
     meshes = {f"{guard.originating_source.base.name}.device_mesh" for guard in on_specs}
     for guard in [guard for guard in guards if guard.name in meshes and guard.create_fn_name() in _MESH_GUARDS]:
         twin = getattr(guard.create_fn, "keywords", {}).get("source_b")

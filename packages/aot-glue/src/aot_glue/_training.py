@@ -23,17 +23,20 @@ from ._torch import (
     thread_object,
     without_autocast,
 )
+from ._torch_places import SUBCLASSES, TRAINING
 
 _NO_LEAN_BACKWARD = "the lean backward is off, as "
 
 
 def lean_apply(function: Any, notes: list[str]) -> Any:
     """Make `function`, an autograd function class, lean, or note why not. Return its cheapest `apply`."""
+    if not TRAINING.is_on(notes) or (function.maybe_subclass_metadata is not None and not SUBCLASSES.is_on(notes)):
+        return function.apply
     parts = _torch.function_parts(function)
     if reason := _why_not_lean(function.metadata, parts):
         notes.append(_NO_LEAN_BACKWARD + reason)
     else:
-        function.forward = staticmethod(_forward(function, parts.finalize))
+        function.forward = staticmethod(_forward(function, parts.finalize, notes))
         _torch.replace_backward(function, lambda stock: _backward(stock, function, parts, notes))
     return _torch.native_apply(function)
 
@@ -48,9 +51,9 @@ def _why_not_lean(metadata: Any, parts: _torch.FunctionParts) -> str | None:
     return None
 
 
-def _forward(function: Any, finalize: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def _forward(function: Any, finalize: Callable[[Any, Any], Any], notes: list[str]) -> Callable[..., Any]:
     stock, save = function.forward, _saver(function.metadata)
-    graph = _dtensors.lean_forward(function.compiled_fw)
+    graph = _dtensors.lean_forward(function.compiled_fw, notes)
 
     def forward(ctx: Any, *args: Any) -> Any:
         if profiler[PROFILING]:
@@ -109,7 +112,11 @@ def _backward(stock: _torch.Backward, function: Any, parts: _torch.FunctionParts
         ):
             results = stock(ctx, grads)  # which compiles the backward, the first time
             if graph is None and _torch.takes_a_list(function.compiled_bw):
-                graph = _torch.bare_graph(function.compiled_bw)
+                callback = set_eval_frame(None)
+                try:
+                    graph = _torch.bare_graph(function.compiled_bw, notes)
+                finally:
+                    set_eval_frame(callback)
             elif graph is None and function.compiled_bw is not None and unboxed not in notes:
                 notes.append(unboxed)
             return results

@@ -44,7 +44,7 @@ def specialise(
             call = (
                 _training.lean_apply(wrapper.inner.__self__, notes)
                 if training
-                else _lean_graph(wrapper.inner, unread, is_dtensor)
+                else _lean_graph(wrapper.inner, unread, is_dtensor, notes)
             )
             names["sees_grad_mode"] = not ignores_grad_mode(_dtensors.graph_inside(call))
             names["call"] = call
@@ -90,10 +90,10 @@ _HELPERS = (
 )
 
 
-def _lean_graph(inner: Any, unread: set[int], is_dtensor: list[bool]) -> Any:
+def _lean_graph(inner: Any, unread: set[int], is_dtensor: list[bool], notes: list[str]) -> Any:
     if not _torch.takes_a_list(inner):
         return lambda args: inner(*args)
-    return without_views(_dtensors.lean_forward(inner, is_dtensor), unread)
+    return without_views(_dtensors.lean_forward(inner, notes, is_dtensor), unread)
 
 
 def _count_writes(settings: dict[str, Any], is_dtensor: list[bool]) -> Iterator[str]:

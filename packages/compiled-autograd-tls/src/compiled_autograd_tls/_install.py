@@ -17,6 +17,7 @@ import torch
 
 from . import _carrier, _compiled, _compilers, _eager, _graphs, _roots, _seeds, _task, _thread, _torch, _window
 from ._thread import current
+from ._torch_places import changed
 
 lock = threading.RLock()
 _originals: list[tuple[object, str, object]] = []
@@ -28,8 +29,8 @@ def install() -> None:
     with lock:
         if _originals:
             return
+        tested = f"{_torch.TESTED_TORCH[0]} to {_torch.TESTED_TORCH[-1]}"
         if ".".join(torch.__version__.split(".")[:2]) not in _torch.TESTED_TORCH:
-            tested = f"{_torch.TESTED_TORCH[0]} to {_torch.TESTED_TORCH[-1]}"
             raise RuntimeError(f"compiled-autograd-tls is untested on torch {torch.__version__}. Install {tested}.")
         if type(_torch.compiled_autograd) is not types.ModuleType:
             message = "another copy of compiled-autograd-tls is installed; this one stands aside and works through it"
@@ -39,8 +40,13 @@ def install() -> None:
             raise RuntimeError("torch's own compiled autograd is on; call install() outside its block")
         _keep_from_dynamo(_carrier, _compiled, _compilers, _eager, _graphs, _roots, _task, _thread, _torch, _window)
         _keep_from_dynamo(_seeds, sys.modules[__name__])
-        # On a new thread, which has none of the caller's modes, such as inference mode.
+        # On a new thread, which has none of the caller's modes, such as inference mode, and which Dynamo leaves alone.
         with ThreadPoolExecutor(1) as pool:
+            if places := pool.submit(changed).result():
+                raise RuntimeError(
+                    f"compiled-autograd-tls is untested on this torch {torch.__version__}, which has changed "
+                    f"{', '.join(places)}. Remove any patch of that, or install a release from {tested}."
+                )
             engine = pool.submit(_Engine).result()
         _clear_cache()
         for owner, name, value in _replacements(engine):

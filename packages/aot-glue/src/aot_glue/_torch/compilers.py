@@ -40,7 +40,7 @@ def context_of(compiled: Any) -> Any:
         return compiled.dynamo_ctx
     if isinstance(compiled, type):  # compiled in place
         compiled = compiled.__call__
-    return closure_of(compiled)["self"] if is_from(eval_frame, "compile_wrapper", compiled) else None
+    return closure_of(compiled).get("self") if is_from(eval_frame, "compile_wrapper", compiled) else None
 
 
 def compiler_of(context: Any) -> Any:

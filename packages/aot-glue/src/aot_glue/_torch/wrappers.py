@@ -9,6 +9,7 @@ from torch._functorch import aot_autograd, config
 from torch._functorch._aot_autograd import functional_utils, runtime_wrappers, schemas
 from torch._inductor.output_code import CompiledFxGraph
 
+from .._torch_places import INDUCTOR_CODE, SUBCLASSES
 from . import subclasses
 from .base import VERSION, closure_of, is_from
 
@@ -58,9 +59,15 @@ def _is_layer(layer: Any, name: str, variable: str) -> bool:
     return VERSION < (2, 13) and is_from(runtime_wrappers, name, layer) and variable in layer.__code__.co_freevars
 
 
-def generated_forward(forward: Any) -> Any:
-    """A graph, or if it has tensor subclasses, a generated function named `inner_fn` around it."""
+def generated_forward(forward: Any, notes: list[str]) -> Any:
+    """A graph, or if it has tensor subclasses, a generated function named `inner_fn` around it.
+
+    None if that function may not be read.
+    """
     forward = _unboxed(forward)
+    is_around_subclasses = isinstance(forward, types.FunctionType) and forward.__code__.co_name == "inner_fn"
+    if is_around_subclasses and not SUBCLASSES.is_on(notes):
+        return None
     if not _is_layer(forward, "inner_fn", "subclass_metas"):
         return forward
     held = closure_of(forward)
@@ -68,10 +75,11 @@ def generated_forward(forward: Any) -> Any:
     return subclasses.around(held["compiled_fn"], inputs, held["subclass_metas"], saves)
 
 
-def bare_graph(compiled: Any) -> Any:
+def bare_graph(compiled: Any, notes: list[str]) -> Any:
     """Inductor's generated function, without the bookkeeping that only a first or profiled call needs."""
     inner = _unboxed(innermost_fn(compiled))
-    if type(inner) is CompiledFxGraph and not getattr(inner, "_always_enter_call_range", False):
+    may_be_bare = type(inner) is CompiledFxGraph and not getattr(inner, "_always_enter_call_range", False)
+    if may_be_bare and INDUCTOR_CODE.is_on(notes):
         return inner.current_callable  # with CUDA graphs, this is what records and replays them
     return _unboxed(compiled)
 
