@@ -40,6 +40,7 @@ def uninstalled(monkeypatch):
     tls.uninstall()
     yield
     tls.uninstall()
+    torch._dynamo.compiled_autograd.reset()
 
 
 def is_compiled_under(switch):

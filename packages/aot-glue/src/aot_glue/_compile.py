@@ -8,7 +8,7 @@ import torch
 
 from . import _backend, _torch
 from ._entry import Entry
-from ._torch_places import DIRECT_ENTRY, MODULE_ENTRY
+from ._torch_places import DIRECT_ENTRY
 
 
 def compile(model: Callable[..., Any], options: dict[str, Any], own_backends: tuple[object, ...]) -> Any:
@@ -27,16 +27,12 @@ def compile(model: Callable[..., Any], options: dict[str, Any], own_backends: tu
     # Under export, or when it is disabled, torch.compile returns what it was given.
     if context is None or context is before or not _backend.adopt(_torch.compiler_of(context)):
         return compiled
-    if why_no_entry(is_module=type(compiled) is _torch.OptimizedModule or _torch.module_call(model) is not None):
+    if DIRECT_ENTRY.why_off():
         return compiled
     if type(compiled) is _torch.OptimizedModule:
         _give_module_an_entry(compiled)
         return compiled
     return _with_entry(compiled, context)
-
-
-def why_no_entry(is_module: bool) -> str | None:
-    return DIRECT_ENTRY.why_off() or (MODULE_ENTRY.why_off() if is_module else None)
 
 
 def _with_entry(stock: Any, context: Any) -> Any:

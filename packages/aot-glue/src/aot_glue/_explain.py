@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from . import _torch
-from ._compile import why_no_entry
 from ._graph import Explanation, Graph
 from ._torch_places import DIRECT_ENTRY, IN_PLACE
 
@@ -21,7 +20,7 @@ def explain(compiled: Any) -> list[Explanation]:
     if target is None:
         raise TypeError(f"explain needs the result of aot_glue.compile or torch.compile, got {type(compiled).__name__}")
     module = getattr(target, "__self__", None)
-    hooked, is_module = False, isinstance(compiled, torch.nn.Module) or _torch.module_call(target) is not None
+    hooked = False
     if isinstance(module, torch.nn.Module) and target in (module.__call__, _torch.inner_call_of(module)):
         target, hooked = module.forward, bool(_torch.has_hooks(module))
 
@@ -35,7 +34,7 @@ def explain(compiled: Any) -> list[Explanation]:
             graphs = dict.fromkeys(ours)
     if entry is None and not graphs and (reason := _why_all_is_stock(compiled, wrapper)):
         return [Explanation("every graph", "stock", reason)]
-    return [_explanation(graph, entry, is_module, hooked) for graph in sorted(graphs, key=_order)]
+    return [_explanation(graph, entry, hooked) for graph in sorted(graphs, key=_order)]
 
 
 def _why_all_is_stock(compiled: Any, wrapper: Any) -> str | None:
@@ -44,14 +43,16 @@ def _why_all_is_stock(compiled: Any, wrapper: Any) -> str | None:
     return IN_PLACE.why_off() if wrapper is getattr(compiled, _torch.IN_PLACE, None) else None
 
 
-def _explanation(graph: Graph, entry: Any, is_module: bool, hooked: bool) -> Explanation:
+def _explanation(graph: Graph, entry: Any, hooked: bool) -> Explanation:
     note = f"; {graph.note}" if graph.note else ""
     if graph.refusal:
         return Explanation(graph.name, "stock", graph.refusal + note)
     call = entry and entry.module_call
     is_sharded = call and call.fsdp_pre_hook()
     if entry is None:
-        reason = why_no_entry(is_module) or "it is called through torch.compile"
+        reason = DIRECT_ENTRY.why_off() or "it is called through torch.compile"
+    elif call and call.refusal:
+        reason = call.refusal
     elif hooked and not is_sharded:
         reason = "the module has hooks, which Dynamo must see"
     elif call and not (is_sharded or call.is_only_forward()):

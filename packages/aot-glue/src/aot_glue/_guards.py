@@ -17,7 +17,7 @@ _MESH_GUARDS = ("TYPE_MATCH", "FAKE_SCRIPT_TYPE_MATCH", "OPAQUE_OBJ_GUARD_FN_MAT
 
 
 def replace_dtensor_guards(trace: Any, notes: list[str]) -> None:
-    """Call after the graph is traced and before its guards are built. If torch's guard has changed, ours only joins it."""
+    """Call between tracing a graph and building its guards. If torch's guard has changed, it stays beside ours."""
     guards = trace.guards.inner
     on_specs = [guard for guard in guards if guard.create_fn_name() == "DTENSOR_SPEC_MATCH"]
     traced = {tracked.source: tracked.fake for tracked in trace.tracked_fakes}

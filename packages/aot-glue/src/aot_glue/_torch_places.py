@@ -17,6 +17,7 @@ DIRECT_ENTRY = Feature(
     mirrors=(
         *_DISABLING,
         *places(_FRAMES, "_TorchDynamoContext.__init__ OptimizeContext.__init__ OptimizeContext.__call__"),
+        *places(_FRAMES, "OptimizedModule._initialize OptimizedModule.__reduce__"),
         *places(_FRAMES, "_callback_from_stance _is_skip_guard_eval_unsafe_stance"),
         *places("torch._dynamo.convert_frame", "CatchErrorsWrapper.__call__"),
         *places("torch._dynamo.decorators", "skip"),
@@ -29,9 +30,7 @@ DIRECT_ENTRY = Feature(
 )
 # Not `Module.__call__`, which is another name for the first, and which FX replaces while it traces.
 MODULE_ENTRY = Feature(
-    "the direct entry of modules",
-    replaces=places(_MODULE, "Module._wrapped_call_impl Module._call_impl"),
-    mirrors=places(_FRAMES, "OptimizedModule._initialize OptimizedModule.__reduce__"),
+    "the direct entry of modules", replaces=places(_MODULE, "Module._wrapped_call_impl Module._call_impl")
 )
 IN_PLACE = Feature("compiling in place", replaces=places(_MODULE, "Module.compile"))
 WRAPPER = Feature(
@@ -66,8 +65,9 @@ TRAINING = Feature(
         _WRAPPERS,
         """AOTDispatchAutograd.post_compile AOTDispatchAutograd.process_runtime_tangent coerce_to_expected_memory_format
         _AOTDispatchAutogradFunctionFactory.build _AutogradSavedState.save_from_forward
-        _AutogradForwardEpilogue.finalize _AutogradRngStateTracker.add_forward_args _AutogradRngStateTracker.add_backward_args
-        _AutogradBackwardCompiler.get_or_compile _backward_prologue_functional _backward_epilogue_functional
+        _AutogradForwardEpilogue.finalize _AutogradBackwardCompiler.get_or_compile
+        _AutogradRngStateTracker.add_forward_args _AutogradRngStateTracker.add_backward_args
+        _backward_prologue_functional _backward_epilogue_functional
         _codegen_backward_prologue _codegen_backward_epilogue _codegen_compiled_forward _codegen_compiled_backward
         _codegen_save_from_forward _snapshot_external_objects""",
     ),

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._torch_places import MODULE_ENTRY
 from .base import is_from
 
 IN_PLACE = "_compiled_call_impl"  # the attribute that a module compiled in place calls
@@ -44,6 +45,7 @@ class ModuleCall(NamedTuple):
     module: Any
     is_only_forward: Callable[[], bool]
     fsdp_pre_hook: Callable[[], Any]  # None, unless the call is only `forward` between FSDP2's two hooks
+    refusal: str | None = None  # why the call is never entered directly, if torch's way of calling has changed
 
 
 def module_call(target: Any) -> ModuleCall | None:
@@ -53,6 +55,8 @@ def module_call(target: Any) -> ModuleCall | None:
     if not (is_from(source, "_wrapped_call_impl", function) or is_from(source, "_call_impl", function)):
         return None
     is_inner, module = function.__code__.co_name == "_call_impl", target.__self__
+    if refusal := MODULE_ENTRY.why_off():
+        return ModuleCall(module, lambda: False, lambda: None, refusal)
     forward, call = module.forward, target if is_inner else module._call_impl
     if not is_from(source, "_call_impl", getattr(call, "__func__", None)) or call.__self__ is not module:
         return ModuleCall(module, lambda: False, lambda: None)
