@@ -74,7 +74,7 @@ def test_no_feature_is_off_and_the_lock_has_every_place():
 
 
 def test_comments_change_nothing(edit):
-    for feature in (declared.DIRECT_ENTRY, declared.WRAPPER, declared.TRAINING, declared.SUBCLASSES):
+    for feature in (declared.DIRECT_ENTRY, declared.WRAPPER, declared.SUBCLASSES, declared.INDUCTOR_CODE):
         edit(feature.replaces[0], "# a comment")
     compiled = warm(lambda x: x * 2, X)
     assert features_that_are_off() == []
@@ -98,7 +98,8 @@ def test_the_direct_entry_of_modules(change):
     reason = change(declared.MODULE_ENTRY, "Module._call_impl")
     in_place = Double()
     aot_glue.compile_in_place(in_place, backend="aot_eager")
-    for compiled in (warm(Double(), X), in_place):
+    for compiled in (aot_glue.compile(Double(), backend="aot_eager"), in_place):
+        torch._dynamo.reset()
         compiled(X)
         assert_close(run_on("specialised", functools.partial(compiled, X)), X * 2)
         assert reason in reasons(compiled)
@@ -232,6 +233,17 @@ def test_no_feature_is_off_beside_the_sibling_packages():
         print([reason for feature in FEATURES if (reason := feature.why_off())])
     """
     assert run_code(FAKE_MESH, code).stdout.strip() == "[]"
+
+
+def test_a_torch_that_lacks_a_name_is_an_untested_one():
+    code = """
+        import torch, torch._dynamo, aot_glue
+        del torch._dynamo.eval_frame.OptimizedModule
+        compiled = aot_glue.compile(lambda x: x * 2, backend="aot_eager")
+        print(*aot_glue.explain(compiled))
+    """
+    done = run_code(code)
+    assert "stock" in done.stdout and "OptimizedModule" in done.stdout and "leaves the work" in done.stderr
 
 
 def test_the_readme_says_what_each_feature_replaces():

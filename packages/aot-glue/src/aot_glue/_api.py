@@ -14,16 +14,27 @@ _TESTED_TORCH = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 
 
 @functools.cache
+def _untested_torch() -> str | None:
+    """A description of this torch, unless it is a tested release that has every name that the package binds."""
+    if ".".join(torch.__version__.split(".")[:2]) not in _TESTED_TORCH:
+        return f"torch {torch.__version__}"
+    try:
+        from . import _torch  # noqa: F401
+    except (ImportError, AttributeError) as error:
+        return f"this torch {torch.__version__} ({error})"
+    return None
+
+
+@functools.cache
 def _is_supported() -> bool:
-    supported = ".".join(torch.__version__.split(".")[:2]) in _TESTED_TORCH
-    if not supported:
+    if untested := _untested_torch():
         warnings.warn(
-            f"aot-glue is untested on torch {torch.__version__}, so it leaves the work to torch.compile. "
+            f"aot-glue is untested on {untested}, so it leaves the work to torch.compile. "
             f"To use it, install torch {_TESTED_TORCH[0]} to {_TESTED_TORCH[-1]}.",
             RuntimeWarning,
             stacklevel=3,
         )
-    return supported
+    return not untested
 
 
 def compile(model: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -74,7 +85,7 @@ backend.reset = _reset  # type: ignore[attr-defined]  # torch._dynamo.reset() lo
 def explain(compiled: Callable[..., Any]) -> list[Explanation]:
     """Say, for each graph that `compiled` has so far, which path it takes and why."""
     if not _is_supported():
-        return [Explanation("every graph", "stock", f"torch {torch.__version__} is untested")]
+        return [Explanation("every graph", "stock", f"{_untested_torch()} is untested")]
     from . import _explain
 
     return _explain.explain(compiled)
