@@ -23,7 +23,7 @@ def edit(monkeypatch, tmp_path):
         owner, name = fingerprint.locate(place)
         source = inspect.getsource(vars(owner)[name])
         indent = re.match(" *", source)[0]
-        path = tmp_path / f"{name}.py"
+        path = tmp_path / f"{place.partition(':')[2]}.py"
         path.write_text(
             f"from __future__ import annotations\n{'if 1:' if indent else ''}\n{source}{indent}    {line}\n"
         )

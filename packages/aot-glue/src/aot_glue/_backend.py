@@ -67,7 +67,7 @@ def _compile(
     notes: list[str] = []
     with_views = _dtensor_views.take_out(graph_module, notes) if remakes_views else None
     refusal = WRAPPER.why_off()
-    watching = contextlib.nullcontext([]) if refusal else _runtime_wrappers()
+    watching: Any = contextlib.nullcontext([]) if refusal else _runtime_wrappers()
     with watching as seen, _async_inputs.keeping_gradients(example_inputs, notes):
         stock = compile_graph(graph_module, example_inputs)
     if trace is None:

@@ -45,7 +45,7 @@ def stored_at(place: str) -> Any:
 
 def function_in(attribute: Any) -> Any:
     """The function inside a property, a static or class method, or the wrapper that pybind11 puts around a method."""
-    inner = attribute.fget if isinstance(attribute, property) else attribute
+    inner: Any = attribute.fget if isinstance(attribute, property) else attribute
     is_wrapper = isinstance(inner, staticmethod | classmethod) or type(inner).__name__ == "instancemethod"
     return inner.__func__ if is_wrapper else inner
 
