@@ -1,12 +1,15 @@
 """Every way to build, check and measure the packages. `nox --list` describes them."""
 
+import contextlib
 import fcntl
+import hashlib
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import nox
@@ -38,25 +41,60 @@ def legs(*pairs: tuple[str, str]) -> list[nox.param]:
     return [nox.param(find_python(python) or sys.executable, python, torch, id=torch) for torch, python in pairs]
 
 
-def build_distributions(session: nox.Session, folder: Path) -> list[str]:
-    """Build each sdist, and from it the wheel. Return the wheels."""
-    shutil.rmtree(folder, ignore_errors=True)
-    session.install("build")
+@contextlib.contextmanager
+def one_build_at_a_time() -> Iterator[None]:
     with open(__file__) as lock:  # an sdist is put together in the package's own folder
         fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def build_command(package: Path, folder: Path) -> tuple[str, ...]:
+    """Builds the sdist, and from it the wheel."""
+    return "python", "-m", "build", "--outdir", str(folder), str(package)
+
+
+def build_distributions(session: nox.Session, folder: Path) -> list[str]:
+    """Build afresh, also in a reused environment. Return the wheels."""
+    session.install("build")
+    with one_build_at_a_time():
+        shutil.rmtree(folder, ignore_errors=True)
         for package in PACKAGES:
-            session.run_install("python", "-m", "build", "--outdir", str(folder), str(package), silent=True)
+            session.run(*build_command(package, folder), silent=True)
     return [str(path) for path in folder.glob("*.whl")]
 
 
+def sources_hash(package: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("*")):
+        name = path.relative_to(package).as_posix()
+        if path.is_file() and not re.search(r"^build/|__pycache__/|\.egg-info/", name):
+            digest.update(f"{name}\0".encode() + path.read_bytes())
+    return digest.hexdigest()[:20]
+
+
+def shared_wheels(session: nox.Session) -> list[str]:
+    """A wheel suits every Python and torch, so all sessions share it until its sources change."""
+    session.install("build")
+    folders = {
+        package: session.cache_dir.absolute() / f"{package.name}-{sources_hash(package)}" for package in PACKAGES
+    }
+    with one_build_at_a_time():
+        for package, folder in folders.items():
+            if not any(folder.glob("*.whl")):
+                session.run_install(*build_command(package, folder), silent=True)
+    return [str(path) for folder in folders.values() for path in folder.glob("*.whl")]
+
+
 def install(session: nox.Session, *more: str, torch: str = DEFAULT_TORCH) -> None:
-    session.install("-r", f"requirements/torch-{torch}.txt", "numpy", *more)
+    # Most of these modules are never imported, and compiling them all takes longer than the rest of the install.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
+    session.install("--no-compile", "-r", f"requirements/torch-{torch}.txt", "numpy", *more)
     install_ours(session)
 
 
 def install_ours(session: nox.Session) -> None:
-    wheels = Path(session.create_tmp()).absolute() / "dist"
-    session.install("--force-reinstall", "--no-deps", *build_distributions(session, wheels))
+    if wheels := shared_wheels(session):  # `-R` builds and installs nothing
+        session.install("--force-reinstall", "--no-deps", *wheels)
     session.run_install("python", "-m", "dtensor_dispatch", "build")
 
 
@@ -125,7 +163,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def typecheck(session: nox.Session) -> None:
     """Run mypy on the packages' source."""
-    session.install("-r", f"requirements/torch-{DEFAULT_TORCH}.txt", "mypy", "Cython")
+    session.install("--no-compile", "-r", f"requirements/torch-{DEFAULT_TORCH}.txt", "mypy", "Cython")
     session.run("mypy", *[str(path.parent) for path in ROOT.glob("packages/*/src/*/__init__.py")])
 
 
@@ -202,7 +240,7 @@ def torchtitan_environment(session: nox.Session) -> str:
     for command in (
         (TORCHTITAN_PYTHON, "-m", "venv", str(folder / "torchtitan")),
         (*pip, *requirements),
-        (*pip, "--force-reinstall", "--no-deps", *map(str, folder.glob("dist/*.whl"))),  # from `install_ours`
+        (*pip, "--force-reinstall", "--no-deps", *shared_wheels(session)),
     ):
         session.run_install(*command, external=True, silent=True)
     return python

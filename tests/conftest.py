@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -12,6 +13,30 @@ for package in sorted(Path(__file__).parents[1].glob("packages/*/src/*/__init__.
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), sys.path[-1]]))
 
 pytest.register_assert_rewrite("support")
+
+# Inductor would try out the CPU's vector instructions in each process, and start a pool to compile one small kernel.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported stays for good, so no garbage collection need walk it, now or in a test."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_startup():
+    """Give the interpreters that tests start our `sitecustomize`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "support" / "startup"), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
 import collections
 import functools
-import multiprocessing
+import gc
 import os
 import random
 from concurrent.futures import ProcessPoolExecutor
@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import Partial
 
 from support.dtensors import on_stock
+from support.ranks import forks
 
 from .claims import assert_justified
 from .harness import all_ops, check_op, check_stock_fault, observe, op_count, samples_of, set_up, variants
@@ -17,7 +18,7 @@ from .stock_faults import STOCK_FAULTS, is_stock_fault
 
 
 def workers():
-    return ProcessPoolExecutor(min(os.cpu_count(), 2), multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(min(os.cpu_count(), 2), forks(), initializer=gc.freeze)
 
 
 @pytest.fixture(scope="module")

@@ -21,11 +21,22 @@ import pytest
 TIMEOUT = 300
 GROUP_TIMEOUT = datetime.timedelta(seconds=TIMEOUT)
 
-_context = multiprocessing.get_context("forkserver")
 # Or each rank would import these. None of them starts CUDA's driver, which a fork could not use.
 _PRELOADED = ["_dynamo", "_functorch.aot_autograd", "_inductor.scheduler", "distributed.fsdp", "distributed.pipelining"]
 _PRELOADED += [f"distributed.tensor.{name}" for name in ("debug", "experimental", "parallel")]
-_context.set_forkserver_preload(["pytest", *(f"torch.{name}" for name in _PRELOADED)])
+# What any first compilation imports. These may ask the driver about devices.
+_PRELOADED_WITHOUT_CUDA = ["_dynamo.repro.after_dynamo", "_inductor.compile_fx", "_inductor.lowering", "export._trace"]
+
+
+@functools.cache
+def forks():
+    """The multiprocessing context whose processes start with torch imported, and nothing of ours."""
+    import torch
+
+    names = _PRELOADED if torch.cuda.is_available() else _PRELOADED + _PRELOADED_WITHOUT_CUDA
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pytest", *(f"torch.{name}" for name in names), "hypothesis"])
+    return context
 
 
 def on_ranks(*shape, timeout=TIMEOUT):
@@ -64,8 +75,8 @@ def _join_on_gloo(shape, rank, count, store):
 def run(test, arguments, count, join, timeout=TIMEOUT):
     """Run a decorated test in `count` processes. In each, `join(rank, count, store)` gives its other arguments."""
     with tempfile.TemporaryDirectory() as folder:
-        job = (test.__module__, test.__name__, arguments, join, count, folder, timeout)
-        running = [_context.Process(target=_rank, args=(*job, rank)) for rank in range(count)]
+        job = (test.__module__, test.__name__, arguments, join, count, folder, timeout, gc.get_threshold())
+        running = [forks().Process(target=_rank, args=(*job, rank)) for rank in range(count)]
         processes, deadline = running.copy(), time.monotonic() + timeout
         for process in processes:
             process.start()
@@ -81,11 +92,12 @@ def run(test, arguments, count, join, timeout=TIMEOUT):
             pytest.fail("\n".join([f"exit codes {codes} (None: still running)", *errors[:1]]), pytrace=False)
 
 
-def _rank(module, name, arguments, join, count, folder, timeout, rank):
+def _rank(module, name, arguments, join, count, folder, timeout, thresholds, rank):
     import torch
     import torch.distributed as dist
 
     gc.freeze()  # a collection would copy every page of what was preloaded
+    gc.set_threshold(*thresholds)  # the server has those of startup/sitecustomize.py
     faulthandler.enable()
     faulthandler.dump_traceback_later(timeout - 5)
     # With more ranks than cores, gloo's thread would preempt the holder of a lock, and then spin on it.
