@@ -17,8 +17,9 @@ from .harness import all_ops, arguments_of, placement_for, samples_of, variants
 
 def other_values(info, sample):
     """Yield the sample's arguments, with values that bring out faults which its own may hide."""
-    for fill in (torch.ones_like, torch.zeros_like):  # ones tie across ranks, and zeros get terms that cancel
-        arguments = arguments_of(sample, lambda x, fill=fill: fill(x) if x.is_floating_point() else x)
+    # Ones tie across ranks, zeros get terms that cancel, and a cast cuts other parts off the terms of a fraction.
+    for fill in (1, 0, 0.75):
+        arguments = arguments_of(sample, lambda x, fill=fill: torch.full_like(x, fill) if x.is_floating_point() else x)
         yield tree_map_only(float, lambda x: x or 1.0, arguments)  # a momentum of 0 hides a lost write
     args, kwargs = arguments_of(sample)
     if info.name in ("nn.functional.nll_loss", "nn.functional.cross_entropy") and not args[1].is_floating_point():

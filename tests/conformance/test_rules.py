@@ -6,6 +6,8 @@ import random
 
 import pytest
 
+from support.dtensors import RELEASE
+
 from .rules import check_op, op_names
 from .test_opinfo import workers
 
@@ -28,7 +30,7 @@ def test_a_seeded_slice():
 
 
 def test_it_finds_what_stock_gets_wrong():
-    names = ["add", "nn.functional.threshold"]
+    names = ["add", "nn.functional.threshold" if RELEASE >= (2, 12) else "cumsum"]  # 2.11 has no `threshold`
     assert list(conform(lambda _: names, call_count=100, corrections=False)) == names
 
 
