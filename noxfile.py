@@ -133,13 +133,19 @@ def conda(session: nox.Session) -> None:
     session.conda_install("pytorch-cpu>=2.11,<2.17", channel="conda-forge")
     session.install("-r", "requirements/tests.txt")
     install_ours(session)
-    session.run("pytest", "tests/dispatch", *session.posargs)
+    session.run("pytest", *IN_PARALLEL, "tests/dispatch", *session.posargs)
 
 
 @nox.session(venv_backend="none")
 def gpu(session: nox.Session) -> None:
     """Test on CUDA, with the active environment's torch, pytest and Cython. Needs no network."""
     session.run("python", "-m", "pytest", "tests/gpu", *session.posargs, env=from_checkout())
+
+
+@nox.session(venv_backend="none")
+def torch_diff(session: nox.Session) -> None:
+    """Show what a torch has changed of the functions that we depend on: nox -s torch_diff -- VERSION [--update]"""
+    session.run(sys.executable, "tools/torch_diff.py", *session.posargs)
 
 
 @nox.session
@@ -222,13 +228,9 @@ def sanitize(session: nox.Session) -> None:
     libraries = [subprocess.getoutput(f"g++ -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
     settings |= {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
     session.run("python", "-m", "dtensor_dispatch", "build", env=settings)
-    names = "ops keys boundary invalidation lifetimes numbers_and_lists verify shapes odd_input exceptions counts"
-    names += " other_peoples_changes composite_ops composite_backward composite_observers layers reads shortcuts"
-    names += " modes local_map random_ops functional_collectives loss_parallel sharded_lookups routes"
-    files = [f"tests/dispatch/test_{name}.py" for name in names.split()]
-    session.run(
-        "pytest", "--capture=sys", "-k", "not million and not every_kind", *files, *session.posargs, env=settings
-    )
+    folders = [f"tests/dispatch/{name}" for name in ("engine", "features", "patching")]
+    slow = "not million and not every_kind and not test_fsdp and not test_pruning and not test_changed_torch"
+    session.run("pytest", *IN_PARALLEL, "--capture=sys", "-k", slow, *folders, *session.posargs, env=settings)
 
 
 def torchtitan_environment(session: nox.Session) -> str:

@@ -16,8 +16,18 @@ LOCKS = {
 }
 
 
+def named_places(package: str) -> dict[str, list[str]]:
+    """Each place with the features that name it. On a torch that lacks what the package imports, those in its lock."""
+    locked = {place: ["a feature that did not import"] for place in [*read_lock(LOCKS[package]).values()][-1]}
+    try:
+        declared = importlib.import_module(f"{package}._torch_places").locked_places()
+    except (ImportError, AttributeError) as error:
+        print(f"{package} does not import on this torch: {error}", file=sys.stderr)
+        return locked
+    return dict(declared)
+
+
 def describe_installed_torch() -> dict[str, Any]:
-    """Each package has `locked_places()` in the module `_torch_places`, which says who names each place."""
     import torch
 
     found: dict[str, Any] = {}
@@ -30,7 +40,7 @@ def describe_installed_torch() -> dict[str, Any]:
                 "source": "" if value is None else "\n".join(fingerprint.sources_of(value)),
                 "users": users,
             }
-            for place, users in importlib.import_module(f"{package}._torch_places").locked_places().items()
+            for place, users in named_places(package).items()
         }
     return {"version": torch.__version__.partition("+")[0], "packages": found}
 

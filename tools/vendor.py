@@ -24,7 +24,7 @@ def copy_package(name: str, folder: Path) -> str:
     if (sibling := target / "_core.py").exists():
         sibling.write_text(sibling.read_text().replace("from dtensor_core", "from ..dtensor_core"))
     if (native_sources := target / "_build" / "sources.py").exists():
-        runpy.run_path(str(native_sources))["translate"](target / "native")
+        runpy.run_path(str(native_sources))["translate"](target / "_engine")
     [version] = re.findall(r'^__version__ = "(.+)"$', (target / "__init__.py").read_text(), re.MULTILINE)
     (target / MARKER).write_text(f"{name} {version}\n\nA vendored copy. Vendoring again replaces this whole folder.\n")
     return version

@@ -14,7 +14,7 @@ class BuildWithTranslation(build_py):
         super().run()
         root = SOURCE if self.editable_mode else Path(self.build_lib)
         sources = runpy.run_path(str(SOURCE / "dtensor_dispatch" / "_build" / "sources.py"))
-        sources["translate"](root / "dtensor_dispatch" / "native")
+        sources["translate"](root / "dtensor_dispatch" / "_engine")
         wheel_root = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
         self.copy_file(str(SOURCE.parent / "dtensor_dispatch_auto.pth"), wheel_root)
 

@@ -6,7 +6,7 @@ from unittest import mock
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.utils._pytree import tree_map_only
 
-from dtensor_dispatch._planning.ops import propagation
+from dtensor_dispatch._engine.ops import propagation
 
 
 @contextlib.contextmanager

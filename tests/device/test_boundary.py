@@ -8,7 +8,7 @@ import torch
 import torch.distributed._functional_collectives as funcol
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from dtensor_dispatch._planning.boundary.steps import Steps
+from dtensor_dispatch._engine.collectives.steps import Steps
 from support.devices import on_device
 from support.dtensors import assert_equals_plain, put
 

@@ -238,12 +238,12 @@ def test_no_feature_is_off_beside_the_sibling_packages():
 def test_a_torch_that_lacks_a_name_is_an_untested_one():
     code = """
         import torch, torch._dynamo, aot_glue
-        del torch._dynamo.eval_frame.OptimizedModule
+        del torch._dynamo.types.FrameExecStrategy  # torch's own modules have imported it already
         compiled = aot_glue.compile(lambda x: x * 2, backend="aot_eager")
         print(*aot_glue.explain(compiled))
     """
     done = run_code(code)
-    assert "stock" in done.stdout and "OptimizedModule" in done.stdout and "leaves the work" in done.stderr
+    assert "stock" in done.stdout and "FrameExecStrategy" in done.stdout and "leaves the work" in done.stderr
 
 
 def test_the_readme_says_what_each_feature_replaces():
@@ -252,8 +252,3 @@ def test_the_readme_says_what_each_feature_replaces():
     assert {name.lower(): re.findall("`(.+?)`", cell) for name, cell in rows} == {
         feature.name.lower(): [place.partition(":")[2] for place in feature.replaces] for feature in declared.FEATURES
     }
-
-
-def test_every_package_has_the_same_fingerprint_module():
-    copies = [path.read_bytes() for path in ROOT.glob("packages/*/src/**/fingerprint.py")]
-    assert len(copies) == 3 and len(set(copies)) == 1

@@ -11,10 +11,12 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import dtensor_dispatch
+from dtensor_dispatch._corrections import switch as corrections
 from dtensor_dispatch._corrections import ties
-from dtensor_dispatch._runtime import corrections
+from dtensor_dispatch._corrections.features import CANDIDATES
+from dtensor_dispatch._engine import lru
+from dtensor_dispatch._patching.fingerprint import locate
 from dtensor_dispatch._runtime.switch import state
-from dtensor_dispatch._torch import decisions
 
 RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
 GRID = torch.arange(16.0).view(4, 4)
@@ -41,21 +43,24 @@ def on_stock():
     """Run on torch's own path, with its caches empty, and keep our plans."""
     was_on, corrected = state.on, state.corrects
     if was_on:
-        state.installed.loop.switch(False, False)
-        state.installed.patches.undo()
-    corrections.undo()
-    _clear_sharding_prop_cache()
+        state.native.switch(False, False)
+        state.installer.undo()
+    with mock.patch.object(lru, "clearers", []):
+        corrections.undo()
+        _clear_sharding_prop_cache()
     # Stock breaks some ties by the hash seed. To be compared with corrected calls, it breaks them as those do.
-    in_one_order = mock.patch.object(*decisions.CANDIDATES, ties.in_one_order(getattr(*decisions.CANDIDATES)))
+    in_one_order = mock.patch.object(*locate(CANDIDATES), staticmethod(ties.in_one_order(getattr(*locate(CANDIDATES)))))
     try:
         with in_one_order if corrected else contextlib.nullcontext():
             yield
     finally:
         if corrected:
-            corrections.apply()
+            with mock.patch.object(lru, "clearers", []):
+                corrections.installer.install()
+                _clear_sharding_prop_cache()
         if was_on:
-            state.installed.patches.apply()
-            state.installed.loop.switch(True, state.verify)
+            state.installer.install()
+            state.native.switch(True, state.verify)
 
 
 @contextlib.contextmanager

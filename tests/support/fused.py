@@ -6,7 +6,7 @@ import traceback
 import torch
 
 import dtensor_dispatch
-from dtensor_dispatch._runtime.stats import all_counters
+from dtensor_dispatch._report.stats import all_counters
 from support.dtensors import collectives, describe, first_difference, on_stock
 
 COMPOSITE_OPS = {f"aten.{name}.default" for name in ("linear", "matmul", "layer_norm", "rms_norm")}

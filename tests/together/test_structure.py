@@ -10,35 +10,40 @@ import pytest
 from support.programs import ROOT
 
 PACKAGES = {path.parent.name: path.parent for path in ROOT.glob("packages/*/src/*/__init__.py")}
-NATIVE = PACKAGES["dtensor_dispatch"] / "native"
+NATIVE = PACKAGES["dtensor_dispatch"] / "_engine"
 
 # A module of dtensor-dispatch may import only from its own tier, and from those before it.
 TIERS = [
-    ("_errors", "_core", "_torch"),
+    ("_errors", "_core", "_torch", "_reasons"),
     ("_lines",),
-    ("_build",),
-    ("_planning",),
-    ("_planning.shapes",),
-    ("_planning.ops",),
-    ("_planning.boundary",),
-    ("_planning.composite",),
-    ("_planning.verify", "_planning.planner"),
-    ("_corrections",),
-    ("native",),
-    ("_runtime",),
+    ("_build", "_engine._native"),
+    ("_patching",),
+    ("_engine",),
+    ("_engine.collectives", "_engine.shapes"),
+    ("_engine.ops", "_engine.boundary"),
+    ("_engine.features", "_engine.verify", "_engine.planner"),
+    ("_corrections", "_features"),
+    ("_runtime", "_torch_places"),
+    ("_report",),
     ("__init__",),
     ("_launch",),
     ("_cli", "__main__"),
 ]
+# What the native code in each folder may use, beside its own and `base`.
 NATIVE_TIERS = {
-    "base": {"base"},
-    "collectives": {"base", "collectives"},
-    "ops": {"base", "collectives", "ops"},
-    "boundary": {"base", "collectives", "boundary"},
-    "composite": {"base", "collectives", "ops", "boundary", "composite"},
-    "layers": {"base", "collectives", "ops", "boundary", "composite", "reads", "layers"},
-    "reads": {"base", "reads"},
+    "base": set(),
+    "collectives": set(),
+    "shapes": {"ops"},
+    "ops": {"collectives", "shapes"},
+    "boundary": {"collectives"},
+    "composite": {"collectives", "ops", "boundary"},
+    "mesh_reads": set(),
+    "styles": {"collectives", "ops", "boundary", "composite", "mesh_reads"},
+    "local_map": {"collectives", "boundary", "mesh_reads", "styles"},
+    "loss_parallel": {"collectives", "ops"},
+    "fsdp": set(),
 }
+FOLDERS = {path.parent.name: path.parent for path in PACKAGES["dtensor_dispatch"].rglob("*.pxi")}
 
 
 def modules(package):
@@ -85,36 +90,41 @@ def test_no_modules_import_each_other(package):
 def test_every_include_is_in_the_main_file_and_nowhere_else():
     included = re.findall(r'^include "(.+)"', (NATIVE / "_native.pyx").read_text(), re.MULTILINE)
     paths = list(NATIVE.rglob("*.pxi"))
-    assert sorted(included) == sorted(path.relative_to(NATIVE).as_posix() for path in paths)
-    assert [path for path in paths if re.search(r"^include ", path.read_text(), re.MULTILINE)] == []
+    generated = ["features.pxi", "reasons.pxi"]
+    assert sorted(included) == sorted([*generated, *(path.relative_to(NATIVE).as_posix() for path in paths)])
+    assert [
+        path for path in NATIVE.parent.rglob("*.pxi") if re.search(r"^include ", path.read_text(), re.MULTILINE)
+    ] == []
 
 
 def native_code(folder):
-    text = "\n".join(path.read_text() for path in (NATIVE / folder).glob("*.pxi"))
+    text = "\n".join(path.read_text() for path in FOLDERS[folder].glob("*.pxi"))
     return re.sub(r'""".*?"""|"[^"\n]*"|#[^\n]*', "", text, flags=re.DOTALL)
 
 
-@pytest.mark.parametrize("folder", NATIVE_TIERS)
+@pytest.mark.parametrize("folder", sorted(FOLDERS))
 def test_native_code_calls_only_into_the_folders_below_it(folder):
     used = set(re.findall(r"(?<![.\w])\w+(?=[(.])", native_code(folder)))
-    for other in NATIVE_TIERS.keys() - NATIVE_TIERS[folder]:
+    allowed = NATIVE_TIERS.get(folder, {"collectives", "ops", "boundary"})  # a new feature may use the engine
+    for other in FOLDERS.keys() - {folder, "base", *allowed}:
         defined = set(re.findall(r"^(?:cdef |def |class )[^(:=\n]*?(\w+)[(:]", native_code(other), re.MULTILINE))
         assert defined and used & defined == set()
 
 
 @pytest.mark.parametrize("package", ["dtensor_dispatch", "aot_glue"])
 def test_private_attributes_of_others_are_read_only_in_the_binding_module(package):
-    of_named_tuples = {"_replace", "_fields"}
+    of_python = {"_replace", "_fields", "_value_"}
     found = [
         f"{name}: {ast.unparse(node)}"
         for name, tree in modules(package).items()
-        if name.partition(".")[0] != "_torch"
+        if name.partition(".")[0] not in ("_torch", "_features")  # a feature keeps its own
         for node in ast.walk(tree)
-        if isinstance(node, ast.Attribute) and re.match("_[a-zA-Z]", node.attr) and node.attr not in of_named_tuples
+        if isinstance(node, ast.Attribute) and re.match("_[a-zA-Z]", node.attr) and node.attr not in of_python
         if ast.unparse(node.value) not in ("self", "runpy")  # which is Python's own, and `_torch` would import torch
     ]
     assert found == []
 
 
-def test_native_code_names_no_private_attribute():
-    assert [word for folder in NATIVE_TIERS for word in re.findall(r"\._(?!_|replace)\w+", native_code(folder))] == []
+def test_the_engines_native_code_names_no_private_attribute():
+    folders = [name for name, path in FOLDERS.items() if path.parent == NATIVE]
+    assert [word for folder in folders for word in re.findall(r"\._(?!_|replace)\w+", native_code(folder))] == []

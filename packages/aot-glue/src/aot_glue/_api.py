@@ -8,15 +8,14 @@ from typing import Any
 import torch
 
 from ._graph import Explanation
+from ._patching.fingerprint import installed_release, tested_releases
 from ._torch_places import IN_PLACE
-
-_TESTED_TORCH = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 
 
 @functools.cache
 def _untested_torch() -> str | None:
     """A description of this torch, unless it is a tested release that has every name that the package binds."""
-    if ".".join(torch.__version__.split(".")[:2]) not in _TESTED_TORCH:
+    if installed_release() not in tested_releases():
         return f"torch {torch.__version__}"
     try:
         from . import _torch  # noqa: F401
@@ -30,7 +29,7 @@ def _is_supported() -> bool:
     if untested := _untested_torch():
         warnings.warn(
             f"aot-glue is untested on {untested}, so it leaves the work to torch.compile. "
-            f"To use it, install torch {_TESTED_TORCH[0]} to {_TESTED_TORCH[-1]}.",
+            f"To use it, install torch {tested_releases()[0]} to {tested_releases()[-1]}.",
             RuntimeWarning,
             stacklevel=3,
         )

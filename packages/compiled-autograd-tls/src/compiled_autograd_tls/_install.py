@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from . import _carrier, _compiled, _compilers, _eager, _graphs, _roots, _seeds, _task, _thread, _torch, _window
+from ._patching.fingerprint import installed_release, tested_releases
 from ._thread import current
 from ._torch_places import changed
 
@@ -29,8 +30,8 @@ def install() -> None:
     with lock:
         if _originals:
             return
-        tested = f"{_torch.TESTED_TORCH[0]} to {_torch.TESTED_TORCH[-1]}"
-        if ".".join(torch.__version__.split(".")[:2]) not in _torch.TESTED_TORCH:
+        tested = f"{tested_releases()[0]} to {tested_releases()[-1]}"
+        if installed_release() not in tested_releases():
             raise RuntimeError(f"compiled-autograd-tls is untested on torch {torch.__version__}. Install {tested}.")
         if type(_torch.compiled_autograd) is not types.ModuleType:
             message = "another copy of compiled-autograd-tls is installed; this one stands aside and works through it"

@@ -15,7 +15,6 @@ from torch._dynamo import convert_frame, eval_frame, guards, source, symbolic_co
 from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import Node
 
-TESTED_TORCH = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 _RELEASE = ".".join(torch.__version__.split(".")[:2])
 
 compiled_autograd: Any = torch._dynamo.compiled_autograd

@@ -4,8 +4,8 @@ Call `enable()` once in each process. Importing the package changes nothing in t
 """
 
 from ._errors import PlanMismatch, WrongResultWarning
-from ._runtime.report import report
-from ._runtime.stats import Stats, reset_stats, stats
+from ._report.stats import Stats, reset_stats, stats
+from ._report.text import report
 from ._runtime.switch import clear_cache, disable, enable, enabled, is_enabled, set_cache_limit
 
 __version__ = "0.1.0"

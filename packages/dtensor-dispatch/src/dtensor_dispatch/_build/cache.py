@@ -11,14 +11,14 @@ import contextlib
 import hashlib
 import os
 import shutil
-import socket
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from .._errors import ignoring_system_errors
 
-_ABANDONED_AFTER = 24 * 3600  # seconds, for a build whose process cannot be looked up from here
+_LONGEST_WAIT, _ABANDONED_AFTER = 300, 24 * 3600  # seconds
 
 
 def folder() -> Path:
@@ -44,33 +44,31 @@ def modules(key: str) -> list[Path]:
 
 @contextlib.contextmanager
 def lock(key: str) -> Iterator[bool]:
-    """Hold the key's lock if there can be one, and yield whether another process had it first."""
-    waited = False
-    with contextlib.ExitStack() as held:
-        with ignoring_system_errors(), contextlib.suppress(ImportError):
-            import fcntl
+    """Hold the key's lock if it can be had, and yield whether another process had it first."""
+    import filelock
 
+    waited, file = False, filelock.FileLock(folder() / f"{key}.lock")
+    with contextlib.ExitStack() as held:
+        with ignoring_system_errors(), contextlib.suppress(filelock.Timeout, NotImplementedError):
             folder().mkdir(parents=True, exist_ok=True)
-            file = held.enter_context((folder() / f"{key}.lock").open("a"))
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the system releases it if this process is killed
-            except BlockingIOError:
+                held.enter_context(file.acquire(timeout=0))
+            except filelock.Timeout:
                 waited = True
-                fcntl.flock(file, fcntl.LOCK_EX)
+                held.enter_context(file.acquire(timeout=_LONGEST_WAIT))
         yield waited
 
 
 @contextlib.contextmanager
 def workspace(key: str) -> Iterator[Path]:
-    """An empty folder for one build."""
-    _sweep(key)
-    # A new name each time, because the compiler of a killed build may still be writing to the last one.
-    path = folder() / f"{key}-{_process_table()}-{os.getpid()}-{os.urandom(4).hex()}.tmp"
-    path.mkdir(parents=True)
-    try:
-        yield path
-    finally:
-        shutil.rmtree(path, ignore_errors=True)
+    """An empty folder for one build. Those that killed builds left behind go once they are old."""
+    folder().mkdir(parents=True, exist_ok=True)
+    for path in folder().glob(f"{key}-*.tmp"):
+        with ignoring_system_errors():
+            if time.time() - path.stat().st_mtime > _ABANDONED_AFTER:
+                shutil.rmtree(path)
+    with tempfile.TemporaryDirectory(".tmp", f"{key}-", folder(), ignore_cleanup_errors=True) as name:
+        yield Path(name)
 
 
 def publish(key: str, binary: Path) -> Path:
@@ -85,31 +83,3 @@ def publish(key: str, binary: Path) -> Path:
 
 def _is_whole(module: Path) -> bool:
     return module.stem.endswith(digest(module.read_bytes()))
-
-
-def _sweep(key: str) -> None:
-    """Delete what killed builds left behind."""
-    for path in folder().glob(f"{key}-*-*-*.tmp"):
-        _, table, process, *_ = path.stem.split("-")
-        with ignoring_system_errors():
-            has_ended = table == _process_table() and process.isdigit() and not _is_running(int(process))
-            if has_ended or time.time() - path.stat().st_mtime > _ABANDONED_AFTER:
-                shutil.rmtree(path)
-
-
-def _process_table() -> str:
-    """Equal for two processes only if they know each other by the same ids."""
-    facts = [socket.gethostname()]
-    with ignoring_system_errors():
-        facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
-    return digest(repr(facts).encode())
-
-
-def _is_running(process: int) -> bool:
-    try:
-        os.kill(process, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:  # another user's
-        pass
-    return True

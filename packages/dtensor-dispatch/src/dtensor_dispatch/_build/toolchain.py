@@ -53,18 +53,7 @@ def _own_flags() -> list[str]:
     import torch
 
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    return [
-        "-std=c++20",
-        "-O3",
-        "-fPIC",
-        "-fno-plt",
-        "-fwrapv",
-        "-shared",
-        "-fvisibility=hidden",
-        "-DNDEBUG",
-        "-w",
-        abi,
-    ]
+    return [*"-std=c++20 -O3 -fPIC -fno-plt -fwrapv -shared -fvisibility=hidden -DNDEBUG -w".split(), abi]  # noqa: SIM905
 
 
 def _extra_flags() -> list[str]:
@@ -79,7 +68,7 @@ def compile_module(folder: Path) -> Path:
     compiler, binary = find_compiler(), folder / "module.so"
     headers, libraries = _torch_folders()
     # Python's before torch's, since one of those may be a whole environment's, with another Python in it.
-    includes = [sources.NATIVE, _python_headers(), *headers]
+    includes = [sources.NATIVE, sources.ROOT, _python_headers(), *headers]
     command = [*compiler, *flags(), *(f"-I{path}" for path in includes), str(_translation(folder)), "-o", str(binary)]
     command += [*(f"-L{path}" for path in libraries), *(f"-l{name}" for name in _LIBRARIES)]
     if sys.platform == "darwin":

@@ -65,7 +65,7 @@ def check(mesh: _torch.DeviceMesh, applying: kinds.Kind | None = None) -> bool:
             f"The ranks of {mesh} chose different corrections in dtensor-dispatch, and would fall out of step: "
             f"this one has {_in_words(kinds.chosen)}, and another has {standing.other}. Give every rank the same "
             "`corrections` and `skip_corrections` in enable(), and the same DTENSOR_DISPATCH_CORRECTIONS and "
-            "DTENSOR_DISPATCH_SKIP_CORRECTIONS."
+            "DTENSOR_DISPATCH_SKIP_CORRECTIONS, and the same torch: enable() warns if that turns one off."
         )
     return bool(standing.unconfirmed)
 

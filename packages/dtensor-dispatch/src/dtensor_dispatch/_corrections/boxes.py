@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from .._core import Run, Spec, bridge, local_runs
-from .._planning.ops.effects import argument_of
-from .._torch import DTensorSpec, Op
+from .._torch import DTensorSpec, Op, arguments_of
 from .shares import replicated
 from .sizes import sharded_dim
 
@@ -49,13 +48,14 @@ def reach_of(op: Op, args: Any, copy: DTensorSpec) -> Reach | None:
     """The part of a copy that the result of this op, and so any view of that, can show. None for all of it."""
     if op not in (aten.select.int, aten.slice.Tensor):
         return None
-    dim = argument_of(op, args, {}, "dim") % copy.ndim
+    given = arguments_of(op, args, {})
+    dim = given["dim"] % copy.ndim
     if any(sharded_dim(placement) == dim for placement in copy.placements) or not copy.shape[dim]:
         return None
     if op is aten.select.int:
         index = args[2] % copy.shape[dim]
         return dim, index, index + 1
-    start, stop, _ = slice(*(argument_of(op, args, {}, name) for name in ("start", "end"))).indices(copy.shape[dim])
+    start, stop, _ = slice(given["start"], given["end"]).indices(copy.shape[dim])
     return dim, start, stop
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from .. import _torch
-from .._planning.ops.effects import written_parameters
+from .._engine.ops.effects import written_parameters
 from .._torch import DTensor, decisions
 from . import kinds
-from .decisions import Decision, Handled, Remedy
+from .decisions import Decision, Handled, Remedy, with_operands
 from .sizes import is_uneven
 
 
@@ -29,10 +29,8 @@ def _is_complex_and_uneven(spec: _torch.DTensorSpec) -> bool:
 
 
 def _resolving(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
-    each = iter(targets)
-
-    def sent(tensor: torch.Tensor) -> torch.Tensor:
-        if (placements := next(each, None)) is None or not isinstance(tensor, DTensor):
+    def sent(tensor: torch.Tensor, placements: Any) -> torch.Tensor:
+        if not isinstance(tensor, DTensor):
             return tensor
         if (local := _torch.local_of(tensor)).is_conj():
             kinds.note(kinds.Kind.EMPTY_SHARD, op)
@@ -40,4 +38,4 @@ def _resolving(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -> Any
             tensor = decisions.wrap(local.conj().conj_physical(), _torch.spec_of(tensor))
         return decisions.moved(tensor, placements)
 
-    return op(*decisions.tree_map_only(torch.Tensor, sent, args), **kwargs)
+    return op(*with_operands(args, targets, sent), **kwargs)

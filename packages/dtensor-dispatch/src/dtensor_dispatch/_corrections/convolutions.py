@@ -12,7 +12,6 @@ import torch
 from .. import _torch
 from .._torch import REPLICATE, DTensor, DTensorSpec, Partial, Shard, decisions
 from . import kinds
-from .decisions import by_name
 from .sizes import has_piece, has_symbols, piece_sizes, sharded_dim
 
 aten: Any = torch.ops.aten
@@ -24,7 +23,7 @@ _BY_FILTER = _WHOLE | {"weight": _FIRST, "bias": _FIRST, "output": _SECOND}
 
 
 def _forward(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
-    call = by_name(op, args, kwargs)
+    call = _torch.arguments_of(op, args, kwargs)
     ways = _ways(call)
     if ways is None:
         return stock(op, args, kwargs)
@@ -35,7 +34,7 @@ def _forward(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) -
 
 
 def _backward(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
-    call = by_name(op, args, kwargs)
+    call = _torch.arguments_of(op, args, kwargs)
     ways = _ways(call)
     if ways is None or not isinstance(call["grad_output"], DTensor):
         return stock(op, args, kwargs)

@@ -14,7 +14,7 @@ import torch
 
 from .. import _torch
 from .._core import Layout
-from .._planning import specs
+from .._engine import specs
 from .._torch import DTensorSpec, decisions, storages
 from .._torch.frames import hidden_from_dynamo
 from . import boxes, kinds
@@ -75,7 +75,7 @@ class Records:
     """Those of real tensors, or of one tracer's. All are by the address of a storage."""
 
     def __init__(self) -> None:
-        # Each with a weak reference to its storage. native/ops/corrections.pxi adds the arguments of `from_loop`.
+        # Each with a weak reference to its storage. _engine/ops/corrections.pxi adds the arguments of `from_loop`.
         self.copies: dict[int, tuple[Copy | tuple[Any, ...], Any]] = {}
         self.copies_of: dict[int, set[int]] = {}
         self.stale: set[int] = set()

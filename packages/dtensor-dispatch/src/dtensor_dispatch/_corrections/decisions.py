@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _torch
-from .._planning.ops.effects import argument_of
 from .._torch import DTensorSpec, decisions
 from .kinds import Kind
 
@@ -84,12 +83,18 @@ class Decision:
         """Those with several ranks. Nothing can go wrong along another."""
         return (dim for dim, size in enumerate(self.mesh.shape) if size > 1)
 
-    def is_given(self, name: str) -> bool:
-        return name in by_name(self.op, self.schema.args_schema, self.schema.kwargs_schema)
+    @functools.cached_property
+    def _arguments(self) -> dict[str, Any]:
+        return _torch.arguments_of(self.op, self.schema.args_schema, self.schema.kwargs_schema)
 
     def argument(self, name: str) -> Any:
         """None if the op has no such argument."""
-        return argument_of(self.op, self.schema.args_schema, self.schema.kwargs_schema, name)
+        return self._arguments.get(name)
+
+    def given_argument(self, name: str) -> Any:
+        """None also if the call leaves it out."""
+        given = [*list(self._arguments)[: len(self.schema.args_schema)], *self.schema.kwargs_schema]
+        return self._arguments[name] if name in given else None
 
 
 def dtype_of(spec: DTensorSpec) -> torch.dtype:
@@ -101,6 +106,9 @@ def is_integral(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
-def by_name(op: _torch.Op, args: Any, kwargs: Any) -> dict[str, Any]:
-    names = (parameter.name for parameter in _torch.schema_of(op).arguments)
-    return dict(zip(names, args, strict=False), **kwargs)
+def with_operands(args: Any, targets: list[Any], change: Callable[[Any, Any], Any]) -> Any:
+    """With `change(tensor, target)` in place of each tensor whose target is not None."""
+    each = iter(targets)
+    return decisions.tree_map_only(
+        torch.Tensor, lambda tensor: tensor if (target := next(each, None)) is None else change(tensor, target), args
+    )

@@ -3,19 +3,15 @@
 import functools
 from typing import Any
 
-import torch
-
 from .. import _torch
 from .._torch import DTensorSpec, decisions
 from . import kinds
-from .decisions import Decision, Handled, Remedy
+from .decisions import Decision, Handled, Remedy, with_operands
 from .shares import packed
 from .sizes import is_uneven, sharded_dim
 
 
 def review(decision: Decision) -> Remedy:
-    if not decision.name.startswith("_fused_") or not decision.name.endswith("_"):
-        return None
     pairs = zip(decision.given, decision.used, strict=False)
     targets = [used.placements if _may_get_gaps(given, used) else None for given, used in pairs]
     return Handled(kinds.Kind.MISFIT, functools.partial(_without_gaps, targets)) if any(targets) else None
@@ -31,11 +27,5 @@ def _may_get_gaps(given: DTensorSpec, used: DTensorSpec) -> bool:
 
 
 def _without_gaps(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
-    each = iter(targets)
-
-    def moved(tensor: Any) -> Any:
-        placements = next(each, None)
-        return tensor if placements is None else packed(decisions.moved(tensor, placements))
-
     kinds.note(kinds.Kind.MISFIT, op)
-    return op(*decisions.tree_map_only(torch.Tensor, moved, args), **kwargs)
+    return op(*with_operands(args, targets, lambda tensor, wanted: packed(decisions.moved(tensor, wanted))), **kwargs)

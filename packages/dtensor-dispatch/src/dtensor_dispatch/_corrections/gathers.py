@@ -1,6 +1,5 @@
 """Gathers that torch merges into one over a flattened mesh, which cuts an uneven dimension in other places."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,6 @@ from .sizes import chunk_lengths, sharded_dim
 
 def merging_soundly(merge: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
     @hidden_from_dynamo
-    @functools.wraps(merge)
     def call(changes: list[Any], mesh: _torch.DeviceMesh, *placements: Any) -> list[Any]:
         merged = merge(changes, mesh, *placements)
         if len(merged) == len(changes):

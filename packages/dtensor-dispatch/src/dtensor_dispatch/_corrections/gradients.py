@@ -2,24 +2,23 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import _torch
+from .._patching.patches import Patches
 from .._torch import AsyncCollectiveTensor, graphs
 from .._torch.frames import hidden_from_dynamo
 
 _tracing = threading.local()
 
 
-def patches() -> Iterator[_torch.Patch]:
-    yield *graphs.MAKE_FAKE_INPUTS, _keeping_gradients(getattr(*graphs.MAKE_FAKE_INPUTS))
-    for function in (_torch.FromTorchTensor, _torch.Redistribute):
-        node = _torch.node_class(function)
-        yield node, "__init__", _without_zeros(node.__init__)
-        yield node, "apply", _passing_on_none(node.apply)
+def let_none_through(patches: Patches) -> None:
+    for node in map(_torch.node_class, (_torch.FromTorchTensor, _torch.Redistribute)):
+        patches.set(node, "__init__", _without_zeros(node.__init__))
+        patches.set(node, "apply", _passing_on_none(node.apply))
 
 
 def async_inputs() -> list[int]:
@@ -27,13 +26,12 @@ def async_inputs() -> list[int]:
     return getattr(_tracing, "async_inputs", [])
 
 
-def _keeping_gradients(stock: Callable[..., Any]) -> Callable[..., Any]:
+def keeping_gradients(stock: Callable[..., Any]) -> Callable[..., Any]:
     """AOTAutograd traces an async input as the tensor inside it, which never requires grad.
 
     At run time the wait is inside the graph's autograd node, so it is enough to trace the right example.
     """
 
-    @functools.wraps(stock)
     def make_fake_inputs(inputs: list[Any], *args: Any, **kwargs: Any) -> Any:
         given = {place: one for place, one in enumerate(inputs) if isinstance(one, AsyncCollectiveTensor)}
         _tracing.async_inputs = list(given)

@@ -4,17 +4,15 @@ To find out which, each graph is run once on fake tensors. That costs far less t
 """
 
 import dataclasses
-import functools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .. import _torch
 from .._torch import AsyncCollectiveTensor, DTensor, decisions, graphs
 from .._torch.frames import hidden_from_dynamo
 from . import gradients, kinds
@@ -42,17 +40,12 @@ class _Known:
 _known: "weakref.WeakKeyDictionary[torch.fx.GraphModule, _Known]" = weakref.WeakKeyDictionary()
 
 
-def patches() -> Iterator[_torch.Patch]:
-    yield *graphs.CACHE_KEY, _marking(getattr(*graphs.CACHE_KEY))
-
-
-def _marking(stock: Callable[..., None]) -> Callable[..., None]:
+def marking(stock: Callable[..., None]) -> Callable[..., None]:
     """A graph on disk must be loaded only with the corrections that it was traced with, and for the same async inputs.
 
     Nor may another rank load it, since some corrections trace which part is this rank's.
     """
 
-    @functools.wraps(stock)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         stock(self, *args, **kwargs)
         if kinds.chosen or gradients.async_inputs():

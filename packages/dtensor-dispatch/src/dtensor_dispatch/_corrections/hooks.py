@@ -1,92 +1,44 @@
 """Putting the corrections in front of torch's decisions."""
 
 import functools
+import inspect
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import _torch
-from .._planning import scope
-from .._planning.lru import Lru
+from .._engine import lru, scope
+from .._patching.fingerprint import function_in, stored_at
+from .._patching.patches import Patches
 from .._torch import decisions, rules, storages
 from .._torch.frames import hidden_from_dynamo
-from . import (
-    agreement,
-    conjugates,
-    convolutions,
-    empty_shards,
-    fused,
-    gathers,
-    gradients,
-    graphs,
-    integers,
-    keys,
-    kinds,
-    lookups,
-    means,
-    misfits,
-    outs,
-    partials,
-    results,
-    terms,
-    ties,
-    views,
-    whole_dims,
-    writes,
-)
+from . import agreement, empty_shards, keys, kinds, lookups, outs, table
 from .decisions import Decision, Handled, HandledSharding, Remedy, Replicated, Restated
 from .kinds import Kind
 from .shares import replicated
 
-# The first that objects to a decision has its way.
-_REVIEWERS = [
-    one.review
-    for one in (partials, terms, whole_dims, misfits, empty_shards, means, writes, fused, integers, lookups, conjugates)
-]
-_REPAIRS = [results.review, keys.review]
-_RUNNERS = [writes.review, *_REPAIRS]  # those that leave the decision as it is
-_HANDLERS = {Kind.CONVOLUTION: convolutions, Kind.EMPTY_SHARD: empty_shards, Kind.PARTIAL: partials}
+DECIDE = "torch.distributed.tensor._sharding_prop:ShardingPropagator.propagate_op_sharding_non_cached"
+# torch calls this for each call that is not in its cache. It caches a decision, and takes all else for the result.
+ON_MISS = "torch.distributed.tensor._dispatch:OpDispatcher._propagate_op_sharding_dispatch_slow_path"
 
-_handled: Lru[HandledSharding] = Lru()  # torch does not cache these
-_handled.set_limit(1024)
+_handled: lru.Lru[HandledSharding] = lru.Lru()  # torch does not cache these
 _handled_ops: set[_torch.Op] = set()
 _switch = types.SimpleNamespace(on=False)  # for a hook that someone still holds after `disable()`
 
 
-def patches() -> Iterator[_torch.Patch]:
-    decide = _reviewing(getattr(*decisions.DECIDE))
-    yield *decisions.DECIDE, decide
-    yield *decisions.CACHED_DECIDE, decisions.new_cache(functools.partial(decide, _torch.propagator))
-    yield *decisions.ON_MISS, _handling(getattr(*decisions.ON_MISS))
-    yield *decisions.MERGE, gathers.merging_soundly(getattr(*decisions.MERGE))
-    yield *decisions.CANDIDATES, ties.in_one_order(getattr(*decisions.CANDIDATES))
-    yield from _in_front_of(decisions.END_NAMED_WRITE, results.end_named_write)
-    yield from _in_front_of(decisions.WRAP, results.wrap)
-    for module in (views, lookups, keys, gradients, graphs):
-        yield from module.patches()
+def install(patches: Patches) -> None:
+    patches.wrap(DECIDE, _reviewing)
+    patches.wrap(ON_MISS, _handling)
+    cached = decisions.new_cache(functools.partial(stored_at(DECIDE), _torch.propagator))
+    patches.set(_torch.propagator, "propagate_op_sharding", cached)
+    patches.set(_switch, "on", True)
 
 
-def handlers() -> Iterator[tuple[_torch.Op, Callable[..., Any]]]:
-    """To go in front of those of torch's own."""
-    for kind, module in _HANDLERS.items():
-        for op, ours in module.HANDLERS.items():
-            stock = decisions.handlers.get(op, decisions.run_without_handler if module is partials else None)
-            if stock is not None:
-                yield op, functools.partial(_handle, kind, ours, stock)
-
-
-def switch(on: bool) -> None:
-    _switch.on = on
-    if not (on and Kind.COPIED_VIEW in kinds.chosen):
-        views.forget()
-    keys.forget()
-    forget_decisions()
-    decisions.clear_torchs_caches()
-
-
-def forget_decisions() -> None:
-    _handled.clear()
-    _handled_ops.clear()
+def add_handlers(patches: Patches, kind: Kind, handlers: dict[_torch.Op, Any], otherwise: Any = None) -> None:
+    """In front of torch's own. For an op that has none, in front of `otherwise`, if that is given."""
+    for op, ours in handlers.items():
+        if (stock := decisions.handlers.get(op, otherwise)) is not None:
+            patches.set_item(decisions.handlers, op, functools.partial(_handle, kind, ours, stock))
 
 
 @hidden_from_dynamo
@@ -98,33 +50,31 @@ def _handle(
     return ours(stock, op, args, kwargs) if kinds.is_on(kind) else stock(op, args, kwargs)
 
 
-def _first_remedy(decision: Decision, reviewers: Sequence[Callable[[Decision], Remedy]]) -> Remedy:
-    remedies = (review(decision) for review in reviewers)
+def _first_remedy(decision: Decision, applies: Callable[[table.Row], bool] = bool) -> Remedy:
+    rows = (row for row in table.rows_for(decision.name, bool(decision.given)) if row.kind not in kinds.unavailable)
+    remedies = (row.review(decision) for row in rows if applies(row))
     return next((remedy for remedy in remedies if remedy and agreement.is_on(remedy.kind, decision.mesh)), None)
 
 
 def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
     @hidden_from_dynamo
-    @functools.wraps(stock)
     def decide(propagator: Any, schema: _torch.OpSchema) -> Any:
         sharding = stock(propagator, schema)
         decision = Decision(schema, sharding)
         if not _switch.on or rules.has_foreign_rule(schema.op):
             return sharding
         if not decision.given:
-            return _with_remedy(sharding, _first_remedy(decision, [whole_dims.review_factory]))
+            return _with_remedy(sharding, _first_remedy(decision))
         copies_a_base = storages.is_view_op(schema.op) and decision.used[:1] != decision.given[:1]
         may_differ = agreement.check(decision.mesh, Kind.COPIED_VIEW if copies_a_base else None)
         specs = decision.given + decision.results
         if any(spec.tensor_meta is None for spec in specs):
             return sharding
-        if empty_shards.depends_on_sizes(decision):
+        if Kind.EMPTY_SHARD not in kinds.unavailable and empty_shards.depends_on_sizes(decision):
             scope.depend_on_sizes()
-        # The tensors of a list may lie on several meshes.
         is_one_mesh = all(spec.mesh == decision.mesh for spec in specs)
-        reviewers = _REVIEWERS if is_one_mesh else [empty_shards.review]
-        reviewers = reviewers if kinds.chosen or may_differ or kinds.is_rehearsing() else []
-        remedy = _first_remedy(decision, [*reviewers, *_REPAIRS] if is_one_mesh else reviewers)
+        corrects = bool(kinds.chosen) or may_differ or kinds.is_rehearsing()
+        remedy = _first_remedy(decision, lambda row: (is_one_mesh or row.any_meshes) and (corrects or not row.kind))
         if isinstance(remedy, Restated):
             restated = decisions.with_argument(schema, remedy.name, remedy.value, remedy.as_keyword)
             try:
@@ -144,7 +94,7 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
             kinds.note(remedy.kind, schema.op)
             sharding = stock(propagator, asked) if asked == schema else decide(propagator, asked)
             decision = Decision(schema, decisions.redistributing(sharding, schema, asked))
-            remedy = _first_remedy(decision, _RUNNERS) or getattr(sharding, "remedy", None)
+            remedy = _first_remedy(decision, lambda row: row.keeps_decision) or getattr(sharding, "remedy", None)
             sharding = decision.sharding
         return _with_remedy(sharding, remedy)
 
@@ -171,7 +121,6 @@ def _operands_for(decision: Decision, remedy: Replicated) -> Iterator[_torch.DTe
 
 def _handling(stock: Callable[..., Any]) -> Callable[..., Any]:
     @hidden_from_dynamo
-    @functools.wraps(stock)
     def on_miss(dispatcher: Any, op: Any, args: Any, kwargs: Any, call: Any, try_cache: bool) -> Any:
         if _switch.on and keys.add_dtype(op):  # torch would keep this call's decision under the old key
             return op(*args, **kwargs)
@@ -196,16 +145,17 @@ def _handling(stock: Callable[..., Any]) -> Callable[..., Any]:
     return on_miss
 
 
-def _in_front_of(function: Any, ours: Callable[..., Any]) -> Iterator[_torch.Patch]:
+def swap_code(patches: Patches, place: str, ours: Callable[..., Any]) -> None:
     """torch's C++ keeps the function itself, so it is the function's code that is replaced."""
+    function = inspect.unwrap(function_in(stored_at(place)))
+    if not isinstance(function, types.FunctionType) or function.__closure__:  # a patch, which hides torch's function
+        return patches.wrap(place, lambda patch: hidden_from_dynamo(lambda *args: ours(patch, *args)))
+    stock = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
 
     @hidden_from_dynamo
     def call(*args: Any, ours: Any, stock: Any) -> Any:
         return ours(stock, *args)
 
-    yield (
-        function,
-        "__kwdefaults__",
-        {"ours": ours, "stock": types.FunctionType(function.__code__, function.__globals__)},
-    )
-    yield function, "__code__", call.__code__
+    patches.set(function, "__wrapped__", stock)
+    patches.set(function, "__kwdefaults__", {"ours": ours, "stock": stock})
+    patches.set(function, "__code__", call.__code__)

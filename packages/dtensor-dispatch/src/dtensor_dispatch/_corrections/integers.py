@@ -8,7 +8,7 @@ import torch
 from .. import _torch
 from .._torch import DTensor, DTensorSpec, decisions
 from . import kinds
-from .decisions import Decision, Handled, Remedy, dtype_of, is_integral
+from .decisions import Decision, Handled, Remedy, dtype_of, is_integral, with_operands
 from .shares import divided_along, moved_exactly, replicated
 
 
@@ -35,14 +35,10 @@ def _spoils(operand: DTensorSpec, results: set[torch.dtype], decision: Decision)
 
 
 def _undivided(targets: list[DTensorSpec | None], op: _torch.Op, args: Any, kwargs: Any) -> Any:
-    each = iter(targets)
-
-    def shared_out(tensor: torch.Tensor) -> torch.Tensor:
-        if (target := next(each)) is None:
-            return tensor
+    def shared_out(tensor: torch.Tensor, target: DTensorSpec) -> torch.Tensor:
         if not isinstance(tensor, DTensor):
             tensor = decisions.wrap(tensor, replicated(target, range(target.mesh.ndim)))
         return moved_exactly(tensor, target.placements)
 
     kinds.note(kinds.Kind.DIVIDED_INTEGER, op)
-    return op(*decisions.tree_map_only(torch.Tensor, shared_out, args), **kwargs)
+    return op(*with_operands(args, targets, shared_out), **kwargs)

@@ -4,7 +4,7 @@ A rank that reused the wrong decision would make other collectives than one that
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from .. import _torch
@@ -13,13 +13,12 @@ from .._torch.frames import hidden_from_dynamo
 from . import results
 from .decisions import Decision, Remedy
 
-_ADDING = frozenset({"add", "sub", "rsub"})
 _originals: dict[tuple[int, _torch.Op], Any] = {}  # what torch's tables had for each op that now has `dtype` in its key
 
 
 def review(decision: Decision) -> Remedy:
     """A scalar tensor is added to a partial sum in shares, and a number cannot be. Both have one key in C++."""
-    if decision.stem not in _ADDING or not any(one.is_partial() for spec in decision.given for one in spec.placements):
+    if not any(one.is_partial() for spec in decision.given for one in spec.placements):
         return None
     is_scalar = (not isinstance(value, DTensorSpec) or not value.ndim for value in decision.schema.args_schema[:2])
     is_partial = (
@@ -30,14 +29,9 @@ def review(decision: Decision) -> Remedy:
     )
 
 
-def patches() -> Iterator[_torch.Patch]:
-    yield DTensorSpec, "__eq__", _telling_groups_apart(DTensorSpec.__eq__)
-
-
-def _telling_groups_apart(stock: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
+def telling_groups_apart(stock: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
     """Meshes over the same ranks are equal, so a cached result would lie on the first, whose groups may be gone."""
 
-    @functools.wraps(stock)
     def equals(self: DTensorSpec, other: Any) -> bool:
         return stock(self, other) and (self.mesh is other.mesh or decisions.have_same_groups(self.mesh, other.mesh))
 

@@ -45,6 +45,7 @@ class _Rehearsal(threading.local):
 
 ALL = frozenset(Kind)
 chosen: frozenset[Kind] = frozenset()  # those that are corrected
+unavailable: frozenset[Kind | None] = frozenset()  # on this torch. None stands for the repairs in `table.py`.
 applied: dict[tuple[Kind, str], Outcome] = {}  # by kind and op
 _warned_at: set[tuple[Kind, str | None]] = set()
 _rehearsal = _Rehearsal()
@@ -56,7 +57,7 @@ def labels(some: Iterable[Kind]) -> list[str]:
 
 def is_on(kind: Kind | None) -> bool:
     """None stands for the repairs of torch's dispatch, which cannot be turned off."""
-    return kind is None or kind in chosen or is_rehearsing()
+    return kind in chosen or ((kind is None or is_rehearsing()) and kind not in unavailable)
 
 
 def is_rehearsing() -> bool:

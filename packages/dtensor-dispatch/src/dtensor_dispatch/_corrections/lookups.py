@@ -5,10 +5,9 @@ reduced. Equal calls share that placement, so a result may meet another's mask, 
 """
 
 import dataclasses
-import functools
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -57,11 +56,8 @@ class _AppliedMask(decisions.MaskBuffer):
 _masks: "weakref.WeakValueDictionary[Hashable, _AppliedMask]" = weakref.WeakValueDictionary()
 
 
-def patches() -> Iterator[_torch.Patch]:
-    stock = getattr(*decisions.FLATTEN)
-
+def flattening_as_sum(stock: Callable[[_torch.DTensor], Any]) -> Callable[[_torch.DTensor], Any]:
     @hidden_from_dynamo
-    @functools.wraps(stock)
     def flatten(tensor: _torch.DTensor) -> Any:
         """A mask cannot be guarded or stored, so a lookup leaves a graph as an ordinary partial sum."""
         if _Seen.traced_lookup and type(_torch.local_of(tensor)) not in storages.PLAIN:
@@ -70,7 +66,7 @@ def patches() -> Iterator[_torch.Patch]:
                 return decisions.flatten_as(stock, tensor, changed)
         return stock(tensor)
 
-    yield *decisions.FLATTEN, flatten
+    return flatten
 
 
 def review(decision: Decision) -> Remedy:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from .. import _torch
-from .._planning.ops.effects import written_parameters
+from .._engine.ops.effects import written_parameters
 from .._torch import REPLICATE, DTensorSpec, Partial, decisions
 from . import kinds, outs
-from .decisions import Decision, Handled, Remedy, Replicated, by_name
+from .decisions import Decision, Handled, Remedy, Replicated
 from .shares import replicated
 from .sizes import is_uneven, sharded_dim
 
@@ -53,7 +53,7 @@ def _handled(decision: Decision, handler: Any, *details: Any) -> Remedy:
 
 def _local_call(sharding: Any, op: _torch.Op, args: Any, kwargs: Any) -> dict[str, Any]:
     kinds.note(kinds.Kind.MEAN, op)
-    return by_name(op, *decisions.local_arguments(op, args, kwargs, sharding))
+    return _torch.arguments_of(op, *decisions.local_arguments(op, args, kwargs, sharding))
 
 
 def _run(op: _torch.Op, call: dict[str, Any]) -> Any:
@@ -66,7 +66,7 @@ def _counts(local: dict[str, Any], whole: dict[str, Any]) -> tuple[Any, ...]:
 
 def _loss(sharding: Any, averaged: list[int], op: _torch.Op, args: Any, kwargs: Any) -> Any:
     call = _local_call(sharding, op, args, kwargs)
-    own, total = _counts(call, by_name(op, args, kwargs))
+    own, total = _counts(call, _torch.arguments_of(op, args, kwargs))
     mean, spec = _run(op, call), sharding.output_spec
     placements = [Partial() if dim in averaged else one for dim, one in enumerate(spec.placements)]
     return decisions.wrap(
@@ -76,7 +76,7 @@ def _loss(sharding: Any, averaged: list[int], op: _torch.Op, args: Any, kwargs: 
 
 def _gradient(sharding: Any, op: _torch.Op, args: Any, kwargs: Any) -> Any:
     call = _local_call(sharding, op, args, kwargs)
-    own, total = _counts(call, by_name(op, args, kwargs))
+    own, total = _counts(call, _torch.arguments_of(op, args, kwargs))
     scaled = call["grad_output"] * (own / torch.sym_max(total, 1))
     return decisions.wrap(_run(op, call | {"grad_output": scaled}), sharding.output_spec)
 

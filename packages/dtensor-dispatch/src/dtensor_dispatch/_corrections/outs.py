@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 from .. import _torch
-from .._planning.ops.effects import written_parameters
+from .._engine.ops.effects import written_parameters
 from .._torch import DTensor, DTensorSpec, decisions
 from .decisions import Decision, Handled
 from .kinds import Kind

@@ -15,16 +15,20 @@ from .views import after_write_to
 _FILLS = (torch.ops.aten.fill_.Scalar, torch.ops.aten.fill.Scalar)
 
 
-def review(decision: Decision) -> Remedy:
-    if decision.op is decisions.read_number:
-        is_share = any(not decision.given[0].placements[dim].is_replicate() for dim in decision.mesh_dims())
-        return Handled(kinds.Kind.PARTIAL_NUMBER, _read_share) if is_share else None
-    if decision.op in _FILLS and decision.used is decision.given and _counts_twice(decision):
-        return Handled(kinds.Kind.PARTIAL, _fill_once)
-    if decision.name in ("div", "div_") and len(decision.used) == 2:  # removable with support for 2.11
-        dims = [dim for dim in decision.mesh_dims() if decision.used[1].placements[dim].is_partial()]
-        return Replicated(kinds.Kind.PARTIAL, dims, operands=[1]) if dims else None
-    return None
+def review_number(decision: Decision) -> Remedy:
+    is_share = any(not decision.given[0].placements[dim].is_replicate() for dim in decision.mesh_dims())
+    return Handled(kinds.Kind.PARTIAL_NUMBER, _read_share) if is_share else None
+
+
+def review_fill(decision: Decision) -> Remedy:
+    is_wrong = decision.op in _FILLS and decision.used is decision.given and _counts_twice(decision)
+    return Handled(kinds.Kind.PARTIAL, _fill_once) if is_wrong else None
+
+
+def review_division(decision: Decision) -> Remedy:
+    """Removable with support for 2.11."""
+    dims = [dim for dim in decision.mesh_dims() for spec in decision.used[1:] if spec.placements[dim].is_partial()]
+    return Replicated(kinds.Kind.PARTIAL, dims, operands=[1]) if dims else None
 
 
 def _with_reduced_keywords(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:

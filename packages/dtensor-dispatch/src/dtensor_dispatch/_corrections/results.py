@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 
 from .. import _torch
-from .._planning.ops.effects import leaves_versions_alone, written_parameters
+from .._engine.ops.effects import leaves_versions_alone, written_parameters
 from .._torch import DTensor, DTensorSpec, decisions, storages
 from .._torch.frames import hidden_from_dynamo
 from . import kinds, views
@@ -20,9 +20,7 @@ from .decisions import Decision, Handled, Remedy
 def review(decision: Decision) -> Remedy:
     """For the ops that torch's C++ would end by itself, and wrongly."""
     is_misnamed = written_parameters(decision.op) and not decisions.is_named_as_writing(decision.op)
-    if decision.op.namespace == "aten" and (is_misnamed or _changes_device(decision.op)):
-        return by_schema(decision)
-    return None
+    return by_schema(decision) if is_misnamed or _changes_device(decision.op) else None
 
 
 def _changes_device(op: _torch.Op) -> bool:
@@ -127,11 +125,10 @@ def respecify(op: _torch.Op, tensor: DTensor, spec: DTensorSpec) -> None:
 def wrap(stock: Any, local: Any, spec: Any) -> Any:
     if type(local) is not torch.Tensor or type(spec) is not DTensorSpec or spec.tensor_meta is None:
         return stock(local, spec)
-    if (
-        local.dtype is not spec.tensor_meta.dtype
-    ):  # torch's cache does not tell 1 from 1.0, nor one default dtype from another
+    # torch's cache does not tell 1 from 1.0, nor one default dtype from another.
+    if local.dtype is not spec.tensor_meta.dtype:
         spec = decisions.with_dtype(spec, local.dtype)
     if torch.is_inference_mode_enabled() and not local.is_inference():  # a view, which must share its base's version
         with torch.inference_mode(False):
-            return DTensor(local, spec, requires_grad=local.requires_grad)
-    return DTensor(local, spec, requires_grad=local.requires_grad)
+            return stock(local, spec)
+    return stock(local, spec)

@@ -18,8 +18,6 @@ _SUMMING = frozenset({"sum", "nansum", "any"})
 
 
 def review(decision: Decision) -> Remedy:
-    if decision.stem.endswith("_like") or decision.stem.startswith("new_"):  # they read no values
-        return None
     found = {
         dim
         for dim in decision.mesh_dims()

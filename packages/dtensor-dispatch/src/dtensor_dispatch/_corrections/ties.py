@@ -4,7 +4,6 @@ The hash of a partial placement is that of a string, which differs between proce
 operand.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,6 @@ from . import kinds
 
 def in_one_order(list_candidates: Callable[[_torch.OpSchema], list[Any]]) -> Any:
     @hidden_from_dynamo
-    @functools.wraps(list_candidates)
     def call(schema: _torch.OpSchema) -> list[Any]:
         candidates = list_candidates(schema)
         if not kinds.is_on(kinds.Kind.TIE) or not any(
@@ -25,7 +23,7 @@ def in_one_order(list_candidates: Callable[[_torch.OpSchema], list[Any]]) -> Any
         kinds.note(kinds.Kind.TIE, schema.op)
         return sorted(candidates, key=lambda line: list(map(_place_in_order, line)))
 
-    return staticmethod(call)
+    return call
 
 
 def _place_in_order(placement: Any) -> tuple[bool, bool, str]:

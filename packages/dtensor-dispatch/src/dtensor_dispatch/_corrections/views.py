@@ -10,8 +10,8 @@ import torch
 
 from .. import _torch
 from .._core import Layout
-from .._planning import specs
-from .._planning.ops.effects import written_in
+from .._engine import specs
+from .._engine.ops.effects import written_in
 from .._torch import DTensor, DTensorSpec, decisions, storages
 from .._torch.frames import hidden_from_dynamo
 from . import copies, kinds
@@ -25,11 +25,6 @@ class _Seen:
 
     traced_copy = False
     stale_copy = False
-
-
-def patches() -> Iterator[_torch.Patch]:
-    yield *storages.REDISTRIBUTE_OPERANDS, staticmethod(_noting_copies(getattr(*storages.REDISTRIBUTE_OPERANDS)))
-    yield *storages.INCREMENT_VERSION, _counting_as_write(getattr(*storages.INCREMENT_VERSION))
 
 
 def forget() -> None:
@@ -56,9 +51,8 @@ def note_replayed_copy(op: _torch.Op, args: list[Any], made: torch.Tensor, layou
     _note_copy(op, args, _slot.__get__(args[0]), source, made, specs.in_layout(source, layout))
 
 
-def _noting_copies(stock: Callable[..., None]) -> Callable[..., None]:
+def noting_copies(stock: Callable[..., None]) -> Callable[..., None]:
     @hidden_from_dynamo
-    @functools.wraps(stock)
     def redistribute_operands(call: Any, wanted: _torch.OpSchema, *rest: Any) -> None:
         if not storages.is_view_op(wanted.op):
             return stock(call, wanted, *rest)
@@ -128,7 +122,7 @@ def after_write_to(op: _torch.Op, tensor: DTensor) -> None:
         _watch_reads(records)
 
 
-def _counting_as_write(stock: Callable[..., None]) -> Callable[..., None]:
+def counting_as_write(stock: Callable[..., None]) -> Callable[..., None]:
     """This is how a compiled graph says that it writes to an input."""
 
     @hidden_from_dynamo

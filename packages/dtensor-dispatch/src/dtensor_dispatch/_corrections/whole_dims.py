@@ -11,19 +11,11 @@ from .shares import neutral_term
 from .sizes import holds, sharded_dim
 from .views import after_write_to
 
-# Their rules compare `dim` with the sharded dimension as it is given.
-_TAKING_DIM_AS_GIVEN = frozenset({"cumsum", "cumprod", "logcumsumexp", "slice_backward", "select_backward"})
 
-
-def review(decision: Decision) -> Remedy:
-    checks = (_every_dim_named, _counted_from_the_end, _kept_dims, _pooled_across_ranks, _broadcast_from_one_rank)
-    return next(filter(None, (check(decision) for check in checks)), None)
-
-
-def review_factory(decision: Decision) -> Remedy:
+def review_eye(decision: Decision) -> Remedy:
     """For `nn.init.eye_`, each rank would write a whole matrix in place of its shard."""
     out = decision.schema.kwargs_schema.get("out")
-    if decision.name != "eye" or not isinstance(out, DTensorSpec) or out.shape != decision.schema.args_schema:
+    if not isinstance(out, DTensorSpec) or out.shape != decision.schema.args_schema:
         return None
     # Otherwise torch would reuse its decision for a replicated matrix on a sharded one.
     is_safe = out.is_replicated() and decisions.is_keyed_by(decision.schema, "out")
@@ -46,35 +38,35 @@ def _own_part_of_eye(op: _torch.Op, args: Any, kwargs: Any) -> Any:
     return out
 
 
-def _counted_from_the_end(decision: Decision) -> Remedy:
-    if decision.stem not in _TAKING_DIM_AS_GIVEN or (dim := decision.argument("dim")) >= 0:
+def counted_from_the_end(decision: Decision) -> Remedy:
+    """These rules compare `dim` with the sharded dimension as it is given."""
+    if (dim := decision.argument("dim")) >= 0:
         return None
     if all(sharded_dim(placement) is None for placement in decision.used[0].placements):
         return None
     return Restated(kinds.Kind.SPLIT, "dim", dim + decision.results[0].ndim)
 
 
-def _kept_dims(decision: Decision) -> Remedy:
+def kept_dims(decision: Decision) -> Remedy:
     """The rule looks for `keepdim` among the keywords alone, and so names the wrong dimension as sharded."""
-    if decision.name != "logsumexp" or "keepdim" in decision.schema.kwargs_schema or not decision.argument("keepdim"):
+    if "keepdim" in decision.schema.kwargs_schema or not decision.argument("keepdim"):
         return None
     return Restated(kinds.Kind.SPLIT, "keepdim", True, as_keyword=True)
 
 
-def _pooled_across_ranks(decision: Decision) -> Remedy:
+def pooled_across_ranks(decision: Decision) -> Remedy:
     """Some rules take the second dimension for the channels, even when there is no batch."""
-    if (pooling := re.search(r"pool([123])d", decision.name)) is None:
-        return None
+    [count] = re.findall(r"pool([123])d", decision.name)
     found = {
         mesh_dim
         for mesh_dim in decision.mesh_dims()
         for spec in decision.used
-        if (dim := sharded_dim(spec.placements[mesh_dim])) is not None and dim >= spec.ndim - int(pooling[1])
+        if (dim := sharded_dim(spec.placements[mesh_dim])) is not None and dim >= spec.ndim - int(count)
     }
     return Replicated(kinds.Kind.SPLIT, found) if found else None
 
 
-def _broadcast_from_one_rank(decision: Decision) -> Remedy:
+def broadcast_from_one_rank(decision: Decision) -> Remedy:
     """A dimension of size 1 lies on one rank, which alone cannot give the others their parts of a result."""
     found = [
         mesh_dim
@@ -89,10 +81,10 @@ def _sharded_sizes(specs: list[DTensorSpec], mesh_dim: int) -> list[int]:
     return [spec.shape[dim] for spec in specs if (dim := sharded_dim(spec.placements[mesh_dim])) is not None]
 
 
-def _every_dim_named(decision: Decision) -> Remedy:
+def every_dim_named(decision: Decision) -> Remedy:
     """To most reductions an empty list means every dimension, and to their rules, none. `amax`'s gradient has one."""
-    dims, spec = decision.argument("dim"), decision.given[0]
-    if not isinstance(dims, list | tuple) or dims or not spec.ndim or not decision.is_given("dim"):
+    dims, spec = decision.given_argument("dim"), decision.given[0]
+    if not isinstance(dims, list | tuple) or dims or not spec.ndim:
         return None
     if not decision.results or not all(type(size) is int and size == 1 for size in decision.results[0].shape):
         return None

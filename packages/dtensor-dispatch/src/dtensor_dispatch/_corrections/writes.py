@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from .. import _torch
-from .._planning.ops.effects import written_in
+from .._engine.ops.effects import written_in
 from .._torch import DTensor, decisions
 from . import kinds
-from .decisions import Decision, Handled, Remedy
+from .decisions import Decision, Handled, Remedy, with_operands
 from .shares import can_share_out, moved_exactly, packed, shared_out_dims, term_for, warn_of_lost_write
 from .views import after_write_to
 
@@ -38,15 +38,15 @@ def _running_statistics(decision: Decision) -> dict[int, str]:
 
 
 def _through_copies(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
-    each, originals = iter(targets), []
+    originals = []
 
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
-        if (placements := next(each)) is None or not isinstance(tensor, DTensor):
+    def copy(tensor: torch.Tensor, placements: Any) -> torch.Tensor:
+        if not isinstance(tensor, DTensor):
             return tensor
         originals.append((tensor, packed(moved_exactly(tensor, placements))))
         return originals[-1][1]
 
-    result = op(*decisions.tree_map_only(torch.Tensor, copy, args), **kwargs)
+    result = op(*with_operands(args, targets, copy), **kwargs)
     for original, copied in originals:
         store(op, original, copied)
     return decisions.tree_map_only(DTensor, lambda one: next((a for a, b in originals if b is one), one), result)

@@ -7,9 +7,9 @@ import sys
 import threading
 from dataclasses import dataclass, field
 
-from .._runtime.facts import own_rank
-from .._runtime.report import report
-from .._runtime.stats import stats
+from .._report.facts import own_rank
+from .._report.stats import stats
+from .._report.text import report
 from .._runtime.switch import enable, state
 from .options import Options
 
@@ -33,7 +33,7 @@ def start(options: Options, may_be_idle: bool) -> None:
     is_first, ending.options, ending.may_be_idle = ending.options is None, options, may_be_idle
     if is_first and (options.wants_report or options.verify):
         atexit.register(_report)
-    if is_first and options.wants_report and state.installed and state.installed.loop.watch_for_termination():
+    if is_first and options.wants_report and state.native and state.native.watch_for_termination():
         threading.Thread(target=_report_on_termination, name="dtensor-dispatch", daemon=True).start()
 
 
@@ -55,7 +55,7 @@ def _report() -> None:
 
 
 def _report_on_termination() -> None:
-    if state.installed is not None:
-        state.installed.loop.wait_for_termination(_SECONDS_TO_REPORT)
+    if state.native is not None:
+        state.native.wait_for_termination(_SECONDS_TO_REPORT)
         ending.is_terminated = True
         _report()

@@ -18,12 +18,13 @@ from typing import Any
 
 LOCK = Path(__file__).with_name("torch-lock.tsv")
 _IGNORED_FIELDS = frozenset({"annotation", "returns", "ctx", "kind"})
-# Their decorators differ between versions of Python, and only pass calls on.
+# Their wrappers differ between versions of Python, so they are only counted.
 _DECORATING_MODULES = ("contextlib", "typing_extensions", "warnings", "_py_warnings")
 
 
-def places(module: str, names: str) -> tuple[str, ...]:
-    return tuple(f"{module}:{name}" for name in names.split())
+def places(owner: str, names: str) -> tuple[str, ...]:
+    """`owner` is a module, or a class such as `torch.nn:Linear`."""
+    return tuple(f"{owner}{'.' if ':' in owner else ':'}{name}" for name in names.split())
 
 
 @functools.cache
@@ -45,19 +46,27 @@ def stored_at(place: str) -> Any:
 
 def function_in(attribute: Any) -> Any:
     """The function inside a property, a static or class method, or the wrapper that pybind11 puts around a method."""
-    inner = attribute.fget if isinstance(attribute, property) else attribute
+    inner: Any = attribute.fget if isinstance(attribute, property) else attribute
     is_wrapper = isinstance(inner, staticmethod | classmethod) or type(inner).__name__ == "instancemethod"
     return inner.__func__ if is_wrapper else inner
+
+
+def installed_release() -> str:
+    import torch
+
+    return _release_of(torch.__version__)
+
+
+def tested_releases() -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(_release_of, _lock())))
 
 
 def changed(
     named: Collection[str], releases: Collection[str] = (), read: Callable[[str], Any] = stored_at
 ) -> list[str]:
     """The places that differ from the most similar of these releases, such as "2.13". By default, of this torch's."""
-    import torch
-
     lock = _lock()
-    own = [name for name in lock if _release_of(name) in (releases or [_release_of(torch.__version__)])]
+    own = [name for name in lock if _release_of(name) in (releases or [installed_release()])]
     found = {place: fingerprint(read(place)) for place in named}
     columns = [lock[version] for version in own or list(lock)[-1:]]
     return min(([place for place in found if column.get(place) != found[place]] for column in columns), key=len)
@@ -74,8 +83,8 @@ def sources_of(attribute: Any) -> Iterator[str]:
     if isinstance(value, types.ModuleType):
         yield "".join(linecache.getlines(getattr(value, "__file__", ""), vars(value)))
     elif isinstance(value, types.FunctionType):
-        if value.__globals__.get("__name__") not in _DECORATING_MODULES:
-            yield _source_of(value.__code__, value.__code__.co_filename)
+        is_pythons = value.__globals__.get("__name__") in _DECORATING_MODULES
+        yield repr("a decorator") if is_pythons else _source_of(value.__code__, value.__code__.co_filename)
     elif isinstance(value, type | types.BuiltinFunctionType):
         yield repr(f"{value.__module__}.{value.__name__}")
     else:

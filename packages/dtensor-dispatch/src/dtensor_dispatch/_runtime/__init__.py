@@ -1,1 +1,1 @@
-"""Turning the loop on and off, and telling what it did."""
+"""Turning us on and off."""

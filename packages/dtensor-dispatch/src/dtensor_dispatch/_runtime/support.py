@@ -5,8 +5,9 @@ import sys
 import sysconfig
 
 from .._errors import Unavailable
+from .._patching.fingerprint import installed_release, tested_releases
 
-TESTED_TORCH = ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
+TESTED_TORCH = tested_releases()
 USE_TESTED = f"Install torch {TESTED_TORCH[0]} to {TESTED_TORCH[-1]}."
 
 
@@ -26,19 +27,25 @@ def corrections_turned_off() -> bool:
     return _says_no("DTENSOR_DISPATCH_CORRECTIONS")
 
 
-def check_torch() -> None:
+def is_tested() -> bool:
+    return installed_release() in TESTED_TORCH
+
+
+def check_distributed() -> None:
     import torch
 
-    release = ".".join(torch.__version__.split(".")[:2])
-    if release not in TESTED_TORCH and not _says_yes("DTENSOR_DISPATCH_ALLOW_UNTESTED_TORCH"):
-        remedy = f"{USE_TESTED} To try this one anyway, set DTENSOR_DISPATCH_ALLOW_UNTESTED_TORCH=1."
-        raise Unavailable(f"torch {torch.__version__} is untested", remedy)
     if not torch.distributed.is_available():
         raise Unavailable("this torch was built without torch.distributed", "Install a build that has it.")
 
 
 def check_platform() -> None:
-    check_torch()
+    """No fingerprint covers what our C++ assumes of torch's, so the loop needs a tested release."""
+    import torch
+
+    if not is_tested() and not _says_yes("DTENSOR_DISPATCH_ALLOW_UNTESTED_TORCH"):
+        remedy = f"{USE_TESTED} To try this one anyway, set DTENSOR_DISPATCH_ALLOW_UNTESTED_TORCH=1."
+        raise Unavailable(f"torch {torch.__version__} is untested", remedy)
+    check_distributed()
     if sys.platform == "win32":
         raise Unavailable("Windows is not supported", "Use Linux.")
     if sysconfig.get_config_var("Py_GIL_DISABLED"):

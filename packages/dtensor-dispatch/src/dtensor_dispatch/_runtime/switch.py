@@ -4,48 +4,38 @@ import contextlib
 import importlib
 import operator
 import os
+import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+from .. import _features
 from .._build import loading
 from .._corrections import kinds
+from .._engine import lru, tally
 from .._errors import PACKAGE, Unavailable
 from .._lines import not_the_users
+from .._patching.feature import Feature
+from .._patching.installer import LACKING, Installer
 from . import choices, support
 
-if TYPE_CHECKING:
-    from .._planning.planner import Planner
-    from ..native._native import Loop
-    from .patches import Patches
-
-_DEFAULT_CACHE_LIMIT = 16384
 _OWNER = "_dtensor_dispatch_owner"  # every version and vendored copy must agree on this name
-
-
-class Installed(NamedTuple):
-    """What the first `enable()` that succeeds sets up, for good."""
-
-    loop: "Loop"
-    planner: "Planner"
-    patches: "Patches"
 
 
 class _State:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.installed: Installed | None = None
+        self.native: Any = None  # the module, from the first `enable()` that succeeds
+        self.installer = Installer([])  # of the fast paths
         self.on = False
         self.wanted = False  # by enable(), rather than by an open block
         self.verify = False
         self.wants_corrections = kinds.ALL
-        self.corrects = False  # their hooks are in place, also when the loop cannot run
+        self.corrects: frozenset[kinds.Kind] | None = None  # None unless their hooks are in place
         self.without_loop = False  # started where the loop cannot run
         self.open_blocks = 0
-        self.cache_limit = _DEFAULT_CACHE_LIMIT
         self.warned: set[str] = set()
-        self.last_rank: int | None = None  # for a report after the process group is gone
 
 
 state = _State()
@@ -114,13 +104,7 @@ def enabled(
 
 def clear_cache() -> None:
     """Forget every plan."""
-    if state.corrects:
-        from .._corrections import hooks
-
-        hooks.forget_decisions()
-    if state.installed is not None:
-        state.installed.loop.clear()
-        state.installed.planner.clear()
+    lru.clear_all()
 
 
 def set_cache_limit(limit: int) -> None:
@@ -130,10 +114,25 @@ def set_cache_limit(limit: int) -> None:
     if not 2 <= limit < 2**62:
         raise ValueError(f"the cache limit must be at least 2 and below 2**62, got {limit}")
     with state.lock:
-        state.cache_limit = operator.index(limit)
-        if state.installed is not None:
-            state.installed.loop.set_limit(state.cache_limit)
-            state.installed.planner.set_limit(state.cache_limit)
+        lru.set_limit(operator.index(limit))
+        if state.native is not None:
+            state.native.set_limit(lru.limit)
+
+
+def features_off() -> dict[Feature, str]:
+    """Those that cannot run on this torch as it is now, each with the reason."""
+    fast_paths = state.installer.features if state.on else ()
+    return {one: why for one in (*fast_paths, *_correction_features()) if (why := one.why_off())}
+
+
+def _correction_features() -> Sequence[Feature]:
+    return () if state.corrects is None else _corrections().installer.features
+
+
+def _corrections() -> Any:
+    from .._corrections import switch
+
+    return switch
 
 
 def _try_to_start(strict: bool, verify: bool, corrections: frozenset[kinds.Kind] | None, stacklevel: int) -> bool:
@@ -142,34 +141,51 @@ def _try_to_start(strict: bool, verify: bool, corrections: frozenset[kinds.Kind]
     choices.allowed_by_environment()  # which raises for a bad name, before anything has changed
     can_correct = False
     try:
-        if state.installed is None:
+        if state.native is None:
             _check_torch()
-        can_correct = True
-        installed = state.installed or _install()
+            can_correct = True
+            _load()
     except Unavailable as error:
         if strict:
             raise
         if can_correct and _claim_process():  # or this rank would run other collectives than its peers
             _choose_corrections(corrections)
             state.without_loop = True
-        if error.cause not in state.warned:
-            state.warned.add(error.cause)
-            message = f"{error} Running on stock torch{', with corrections' if kinds.chosen else ''}."
-            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
+        running = f"Running on stock torch{', with corrections' if kinds.chosen else ''}."
+        _warn_once(error.cause, f"{error} {running}{_corrections_off()}", stacklevel)
         return False
-    corrected = kinds.chosen if state.corrects else None
+    corrected = state.corrects
     _choose_corrections(corrections)
-    if not state.on:
-        try:
-            installed.patches.apply()
-        except BaseException:
-            _set_corrections(corrected)
-            raise
-    state.verify |= bool(verify)
-    installed.planner.raise_own_bugs(state.verify)
+    try:
+        if lacking := _corrections_off():
+            _warn_once(lacking, f"dtensor-dispatch is on.{lacking}", stacklevel)
+        if not state.on or state.installer.could_install_more():
+            state.installer.apply()
+    except BaseException:
+        _set_corrections(corrected)
+        raise
+    state.verify = tally.is_verifying = state.verify or bool(verify)
     state.on = True  # first, with nothing in between where a signal's handler could run
-    installed.loop.switch(True, state.verify)
+    state.native.switch(True, state.verify)
     return True
+
+
+def _corrections_off() -> str:
+    """Those that were wanted, and that this torch does not allow, as a sentence."""
+    off = [f"{one.name} ({one.problem})" for one in _correction_features() if one.problem and _is_wanted(one)]
+    if state.corrects is None and not _has_another_owner():
+        off = kinds.labels(state.wants_corrections)
+    return f" These corrections are off, so results may be stock's wrong ones: {', '.join(off)}." if off else ""
+
+
+def _is_wanted(correction: Any) -> bool:
+    return correction.kind is None or correction.kind in (state.corrects or ())
+
+
+def _warn_once(cause: str, message: str, stacklevel: int) -> None:
+    if cause not in state.warned:
+        state.warned.add(cause)
+        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel + 1)
 
 
 def _choose_corrections(wanted: frozenset[kinds.Kind] | None) -> None:
@@ -180,56 +196,69 @@ def _choose_corrections(wanted: frozenset[kinds.Kind] | None) -> None:
 
 def _set_corrections(chosen: frozenset[kinds.Kind] | None) -> None:
     """None is stock."""
-    if chosen != (kinds.chosen if state.corrects else None):
-        from . import corrections
-
-        state.corrects = True  # first, so that `disable()` cleans up after an interruption
-        corrections.choose(chosen)
-        state.corrects = chosen is not None
-        clear_cache()
+    if chosen != state.corrects:
+        try:
+            _corrections().choose(chosen, support.is_tested())
+        finally:  # so that `disable()` cleans up after an interruption
+            refused = {kind for kind in chosen or () if kind in kinds.unavailable}
+            state.corrects = kinds.chosen | refused if _corrections().installer.is_applied else None
 
 
 def _stop() -> None:
     state.wants_corrections, state.without_loop = kinds.ALL, False
-    if state.installed is not None:
+    if state.native is not None:
         try:
-            state.installed.loop.switch(False, False)
+            state.native.switch(False, False)
         finally:
             state.on = state.verify = False
-        state.installed.patches.undo()
+        state.installer.undo()
         clear_cache()
     _set_corrections(None)
 
 
-def _check_torch() -> None:
-    support.check_torch()
+@contextlib.contextmanager
+def _needing_torchs_names() -> Iterator[None]:
     try:
-        # First and alone: under DTENSOR_DISPATCH_AUTO, this import calls `enable()`.
-        importlib.import_module("torch.distributed.tensor")
-        from .. import _torch
-        from . import corrections, patches  # noqa: F401
-    except (ImportError, AttributeError) as error:
+        yield
+    except LACKING as error:
+        support.check_platform()  # whose reason is the better one
         raise Unavailable(f"this torch lacks something that we use ({error})", support.USE_TESTED) from error
-    owner = vars(_torch.dispatcher).get(_OWNER, PACKAGE)
-    if owner != PACKAGE:
-        raise Unavailable(f"another copy, {owner}, already serves this process", "This one stands aside; use that one.")
+
+
+@_needing_torchs_names()
+def _check_torch() -> None:
+    support.check_distributed()
+    # First and alone: under DTENSOR_DISPATCH_AUTO, this import calls `enable()`.
+    importlib.import_module("torch.distributed.tensor")
+    _corrections()
+    if _has_another_owner():
+        cause = f"another copy, {_marks()[_OWNER]}, already serves this process"
+        raise Unavailable(cause, "This one stands aside; use that one.")
+
+
+def _marks() -> dict[str, Any]:
+    names = sys.modules.get(f"{PACKAGE}._torch")
+    return {} if names is None else vars(names.dispatcher)
+
+
+def _has_another_owner() -> bool:
+    return bool(_marks().get(_OWNER, PACKAGE) != PACKAGE)
 
 
 def _claim_process() -> bool:
     """Kernels cannot be taken out of torch's dispatch table, so the first copy keeps it for good."""
-    from .. import _torch
-
-    return bool(vars(_torch.dispatcher).setdefault(_OWNER, PACKAGE) == PACKAGE)
+    return bool(_marks().setdefault(_OWNER, PACKAGE) == PACKAGE)
 
 
-def _install() -> Installed:
+@_needing_torchs_names()
+def _load() -> None:
+    if state.native is not None:  # by the import in `_check_torch`
+        return
+    support.check_platform()
     from .. import _core, _torch
     from .._corrections import views
-    from .._planning.planner import Planner
-    from . import bypassed, corrections, layers
-    from .patches import Patches
+    from .._engine import features, planner
 
-    support.check_platform()
     native = loading.load()
     with views.torchs_own_slot():
         if misread := native.misread_memory(_torch):
@@ -237,17 +266,9 @@ def _install() -> Installed:
             raise Unavailable(cause, "Undo whatever changed it, or use an official build of torch.")
         if not _claim_process():
             _check_torch()  # which raises: another copy came first while this one was building
-        planner = Planner(on_plan=_remember_rank)
-        patched = bypassed.BYPASSED, bypassed.is_patch
-        loop: Loop = native.Loop(_torch, _core, planner, layers, *patched, corrections.FOR_THE_LOOP)
-    state.installed = Installed(loop, planner, Patches(loop, clear_cache))
-    loop.pass_over_files(not_the_users())
-    set_cache_limit(state.cache_limit)
-    return state.installed
-
-
-def _remember_rank() -> None:
-    import torch.distributed as dist
-
-    if dist.is_initialized():
-        state.last_rank = dist.get_rank()
+        # The engine comes last, since its kernels would take the place of a feature's.
+        state.installer = Installer([*_features.discover(), *features.FEATURES], native)
+        native.start(_torch, _core, planner, features, _corrections().FOR_THE_LOOP, not_the_users())
+    native.set_limit(lru.limit)
+    lru.clearers.append(native.clear)
+    state.native = native

@@ -1,9 +1,9 @@
-"""Every private name of torch's that the package uses, and what differs between its versions.
+"""torch's private names that several parts use, and what differs between its versions. A feature has its own.
 
-The native module is handed this module at install. The others here have the names that only one part needs.
+The native module is handed this module as it starts.
 """
 
-import contextlib
+# ruff: noqa: F401
 import operator
 import types
 from collections.abc import Callable, Iterator
@@ -12,61 +12,30 @@ from typing import Any, TypeAlias
 import torch
 from torch._dynamo.external_utils import call_backward
 from torch._library import simple_registry
+from torch._library.utils import fill_defaults
 from torch._prims_common import check_contiguous_sizes_strides
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed import _functional_collectives, _mesh_layout, device_mesh
+from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed._local_tensor import LocalTensorMode
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import (
-    DTensor,
-    Partial,
-    Replicate,
-    Shard,
-    _random,
-)
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _random
 from torch.distributed.tensor import _api as tensor_api
 from torch.distributed.tensor import _dispatch as op_dispatch
 from torch.distributed.tensor import _redistribute as redistribution
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._op_schema import OpSchema
-from torch.distributed.tensor._ops import _math_ops
+from torch.distributed.tensor._ops._math_ops import _NormPartial as NormPartial
 from torch.distributed.tensor._utils import ExplicitRedistributionContext, assert_no_mixed_partial_types
-from torch.distributed.tensor.experimental import _func_map
-from torch.distributed.tensor.parallel import loss
 from torch.distributed.tensor.placement_types import Placement
+from torch.distributed.tensor.placement_types import _MaskPartial as MaskPartial
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._debug_mode import DebugMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = [
-    "AsyncCollectiveTensor",
-    "DTensor",
-    "DTensorSpec",
-    "DeviceMesh",
-    "FakeTensorMode",
-    "OpSchema",
-    "Partial",
-    "Placement",
-    "Replicate",
-    "Shard",
-    "StridedShard",
-    "TensorMeta",
-    "TorchDispatchMode",
-    "assert_no_mixed_partial_types",
-    "c10d",
-    "call_backward",
-    "check_contiguous_sizes_strides",
-    "op_dispatch",
-    "redistribution",
-    "tensor_api",
-    "torch",
-]
-
 Op: TypeAlias = torch._ops.OpOverload
-Place = tuple[Any, str]  # an owner, and the name of its attribute
-Patch = tuple[object, str, object]  # the same, and a new value
+Function: TypeAlias = Callable[..., Any]
 
 RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
 
@@ -80,13 +49,15 @@ RULES_MAY_REPLACE_THE_OP = RELEASE >= (2, 12)
 GATHER_ENDS_CONTIGUOUS = RELEASE >= (2, 13)  # before, it may end as a view that leaves the padding out
 TO_LOCAL_MARKS_PARAMETERS = RELEASE >= (2, 13)
 DYNAMO_GUARDS_ON_DESCRIPTORS = RELEASE >= (2, 13)  # before, on what a lookup of a static method gives
+TO_LOCAL_KEEPS_STRIDES = RELEASE >= (2, 14)  # in its gradient, when they fit it
+REDUCES_NORMS_IN_FLOAT = RELEASE >= (2, 16)  # those in half precision
 # And what it does in one release alone.
 TO_LOCAL_FILLS_GRADIENT = RELEASE == (2, 11)  # a missing one becomes zeros
 REDISTRIBUTE_IGNORES_BACKWARD_DTYPE = RELEASE == (2, 12)
 
 # For `doctor` to say.
 _LEAKS_SPECS = "it leaks the specs of each op that it plans, so their meshes stay alive, as they do on stock"
-LIMITS = (_LEAKS_SPECS,) if RELEASE < (2, 13) else ()
+LIMITS = [_LEAKS_SPECS] * (RELEASE < (2, 13))
 
 dispatcher: Any = DTensor._op_dispatcher
 propagator: Any = dispatcher.sharding_propagator
@@ -103,8 +74,6 @@ wrap_async: Op = collectives._wrap_tensor_autograd.default
 mode_at: Any = torch._C._get_dispatch_stack_at
 MODES_THAT_TORCH_ASKS = (DebugMode, LocalTensorMode)  # its Python does more, or something else, under these
 unsafe_view: Op = torch.ops.aten._unsafe_view.default
-linear: Any = torch._C._nn.linear
-no_torch_function: Any = torch._C._disabled_torch_function_impl
 spec_of, local_of = operator.attrgetter("_spec"), operator.attrgetter("_local_tensor")
 schema_of: Callable[[Op], Any] = operator.attrgetter("_schema")
 REPLICATE = Replicate()
@@ -112,78 +81,19 @@ COMPOSITE_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
 _LAYOUT_NAMES = ("strided", "sparse_coo", "sparse_csr", "_mkldnn", "sparse_csc", "sparse_bsr", "sparse_bsc", "jagged")
 LAYOUTS = tuple(getattr(torch, name) for name in _LAYOUT_NAMES)  # in the order of their C++ enum
 
-# The attributes that the native module reads on each call.
-DTENSOR_SLOTS = ("_local_tensor", "_spec")
-ASYNC_TENSOR_SLOTS = ("elem", "completed")
-IS_PARAMETER = "_is_param"  # of a tensor that passes for an nn.Parameter
-CUSTOM_HANDLERS = "_custom_op_handlers"  # of the dispatcher
-ACTIVE_CONTEXT = "_active"  # of `explicit_redistribution`
-COMPILE_CONTEXT = "compile_context"  # of `dynamo_thread_state`
-ROOT_MESH, FLATTENED_MESHES = "_root_mesh", "_flatten_mapping"  # of a mesh
-REDISTRIBUTION_SWITCHES = ("_FORCE_MIN_COST_REDISTRIBUTION_PLAN", "_DISABLE_REDISTRIBUTE_TRANSFORM_OPTIMIZATION")
-
-# Of a module. The other hooks are those that no parallel style registers.
-WRAPPED_CALL, CALL_IMPL, COMPILED_CALL = "_wrapped_call_impl", "_call_impl", "_compiled_call_impl"
-PARAMETERS = "_parameters"
-FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
-OTHER_HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
-# Of `torch.nn.modules.module`.
-GLOBAL_FORWARD_HOOKS = ("_global_forward_hooks", "_global_forward_hooks_with_kwargs")
-ALL_GLOBAL_HOOKS = tuple(f"_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre"))
-# Of the parallel styles.
-APPLY_STYLE = "_apply"
-STYLE_FUNCTIONS = ("_prepare_input_fn", "_prepare_output_fn")
-PREPARE_INPUT_METHODS = ("_prepare_input_fn", "_prepare_input_kwarg_fn", "_prepare_input_arg")
-PREPARE_OUTPUT_METHODS = ("_prepare_out_fn",)
-
-# The function that `local_map` binds its options to, and those options. Older releases lack the last.
-LOCAL_MAP_BODY = "_local_map_wrapped"
-local_map_body: Any = getattr(_func_map, LOCAL_MAP_BODY)
-LOCAL_MAP_OPTIONS = (
-    *("func", "out_placements", "in_placements", "in_grad_placements", "device_mesh", "redistribute_inputs"),
-    "enable_spmd_types",
-)
-
+DTENSOR_SLOTS, ASYNC_TENSOR_SLOTS = ("_local_tensor", "_spec"), ("elem", "completed")
 FOREACH_PREFIX = "_foreach_"
 RULE_TABLES = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")
-CACHE_CLEARERS = (
-    (torch._C, "_clear_DTensor_sharding_propagator_cache"),
-    (type(propagator.propagate_op_sharding), "cache_clear"),
-)
 SPEC_FIELDS = ("mesh", "placements", "tensor_meta", "shard_order", "use_strided_shard_as_shard_order", "_hash")
-NormPartial, MaskPartial = _math_ops._NormPartial, vars(loss)["_MaskPartial"]
 
-# The handlers that `loss_parallel` installs, less any that is not torch's, and the functions that they call.
-LOSS_HANDLERS = {
-    op: handler for op, handler in loss.customized_loss_ops.items() if getattr(handler, "__globals__", 0) is vars(loss)
-}
-BEHIND_LOSS_HANDLERS: list[tuple[object, str]] = [
-    *((loss, name) for name in ("_find_all_reduce_mesh_dim", "_cast_to_dtensor", "_propagate_tensor_meta")),
-    *((loss, name) for name in ("_log_softmax", "_nll_loss_forward", "_nll_loss_and_log_softmax_backward")),
-    *((MaskPartial, name) for name in ("_partition_value", "_reduce_value")),
-    (_functional_collectives, "all_reduce"),
-]
-
-# The boundary functions that ours stand in front of, by name. _runtime/patches.py fills this in.
+# The boundary functions that ours stand in front of, by name. _engine/boundary/entry.py fills this in.
 stock_boundary: dict[str, Any] = {}
 FromTorchTensor: Any = tensor_api._FromTorchTensor
 ToTorchTensor: Any = tensor_api._ToTorchTensor
 Redistribute: Any = redistribution.Redistribute
-
-# From 2.14, the gradient of to_local keeps the DTensor's strides when they fit it.
-TO_LOCAL_KEEPS_STRIDES = "local_tensor_stride" in ToTorchTensor.forward.__code__.co_names
-
-
-# Each with the module, and the name there, by which torch's boundary finds it.
-FROM_LOCAL_FUNCTION = (tensor_api, "_FromTorchTensor", FromTorchTensor)
-TO_LOCAL_FUNCTION = (tensor_api, "_ToTorchTensor", ToTorchTensor)
-REDISTRIBUTE_FUNCTION = (tensor_api, "Redistribute", Redistribute)
-# Those that the backward of redistribute applies in turn.
-REDISTRIBUTE_BACKWARD_FUNCTIONS = (
-    [(redistribution, "NestedRedistribute", redistribution.NestedRedistribute)]
-    if REDISTRIBUTE_BACKWARD_IS_NESTED
-    else []
-)
+BOUNDARY_FUNCTIONS = [("from_local", FromTorchTensor), ("to_local", ToTorchTensor), ("redistribute", Redistribute)]
+if REDISTRIBUTE_BACKWARD_IS_NESTED:
+    BOUNDARY_FUNCTIONS.append(("redistribute", redistribution.NestedRedistribute))
 
 
 class StockContext:
@@ -206,7 +116,7 @@ def backward_dtypes(transfer: torch.dtype, result: torch.dtype) -> dict[str, tor
 
 def unwrap_on_stock(dtensor: DTensor, grad_placements: Any) -> Any:
     """The last step of torch's `full_tensor`."""
-    return getattr(*TO_LOCAL_FUNCTION[:2]).apply(dtensor, grad_placements)
+    return tensor_api._ToTorchTensor.apply(dtensor, grad_placements)
 
 
 def trace_like_stock_from_local(ours: Callable[..., Any], stock: Callable[..., Any]) -> None:
@@ -219,8 +129,11 @@ def trace_like_stock_from_local(ours: Callable[..., Any], stock: Callable[..., A
             handlers[ours] = handlers[stock]
 
 
-def places(owner: object, names: str) -> list[Place]:
-    return [(owner, name) for name in names.split()]
+def arguments_of(op: Op, args: Any, kwargs: Any) -> dict[str, Any]:
+    """By name, in the schema's order, with its defaults for those that are not given."""
+    schema = op._schema
+    positional, keywords = fill_defaults(schema, args, kwargs)
+    return dict(zip((one.name for one in schema.arguments), positional, strict=False), **keywords | kwargs)
 
 
 def all_op_names() -> list[str]:
@@ -278,31 +191,3 @@ def functional_collectives() -> Iterator[Op]:
         packet, _, overload = rest.partition(".")
         if namespace == "_c10d_functional":
             yield getattr(getattr(collectives, packet), overload or "default")
-
-
-@contextlib.contextmanager
-def mesh_without_peers() -> Iterator[DeviceMesh]:
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
-    try:
-        yield DeviceMesh("cpu", [0, 1])
-    finally:
-        torch.distributed.destroy_process_group()
-
-
-# What the native shortcuts read.
-MeshGrid, World = _mesh_layout._MeshLayout, c10d._World
-resolve_group: Any = torch._C._distributed_c10d._resolve_process_group
-WORLD, RANKS_BY_GROUP = "_world", "_pg_group_ranks"  # of `c10d`
-DEFAULT_GROUP = "_default_pg"  # of a `World`
-COMPILING = "_SESSIONS_ACTIVE" if RELEASE >= (2, 16) else "_is_compiling_flag"  # of `torch.compiler`
-MESH_GRID, MESH_DIM_NAMES, MESH_GROUP_NAMES = "_layout", "_mesh_dim_names", "_dim_group_names"
-MESH_RANK_MAP, MESH_DEVICE_TYPE, MESH_THREAD = "_rank_map", "_device_type", "_thread_id"
-MESH_KEEPS_RANK_ORDER = "_preserve_rank_order"  # from 2.15
-# The fields of a new submesh that are immutable, and those that start as empty dicts.
-SUBMESH_VALUES = (
-    *(MESH_GRID, MESH_DIM_NAMES, MESH_DEVICE_TYPE, MESH_THREAD, MESH_KEEPS_RANK_ORDER),
-    *("_flatten_rank_map", "_rank", "_coordinate_on_dim", "_hash"),
-)
-SUBMESH_TABLES = (FLATTENED_MESHES, "_pg_registry")

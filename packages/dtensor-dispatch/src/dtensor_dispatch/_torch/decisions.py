@@ -1,52 +1,35 @@
 """The private names with which corrections read torch's decisions, change them, and run ops themselves."""
 
+# ruff: noqa: F401
+import contextlib
 import copy
 import dataclasses
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.distributed._functional_collectives import _are_we_tracing as is_tracing
-from torch.distributed.tensor._decompositions import DecompShardingStrategy
+from torch.distributed._local_tensor import maybe_disable_local_tensor_mode
 from torch.distributed.tensor._op_schema import OutputSharding, RuntimeSchemaInfo
 from torch.distributed.tensor._ops._mask_buffer import MaskBuffer
+from torch.distributed.tensor._utils import ExplicitRedistributionContext
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache as clear_torchs_caches
+from torch.distributed.tensor.placement_types import Placement
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import DeviceMesh, DTensor, DTensorSpec, OpSchema, Placement, c10d, dispatcher, propagator, redistribution, rules
+from . import RELEASE, DeviceMesh, DTensor, DTensorSpec, OpSchema, c10d, dispatcher, propagator, redistribution, rules
 
-__all__ = [
-    "MaskBuffer",
-    "OutputSharding",
-    "clear_torchs_caches",
-    "is_tracing",
-    "tree_leaves",
-    "tree_map_only",
-    "without_modes",
-]
-
-DECIDE = (type(propagator), "propagate_op_sharding_non_cached")
-CACHED_DECIDE = (propagator, "propagate_op_sharding")
-# torch calls this for each call that is not in its cache. It caches a decision, and takes all else for the result.
-ON_MISS = (type(dispatcher), "_propagate_op_sharding_dispatch_slow_path")
-# And this at the end of each op whose name says that it writes, and the next at the end of any other.
-END_NAMED_WRITE: Any = type(dispatcher)._dispatch_fast_path_python_tail
-WRAP: Any = type(dispatcher).wrap
 # They say which arguments, beside the operands, are in the key of an op's cached decision.
 KEY_TABLES = (propagator.op_to_schema_info, propagator.op_to_schema_info_for_single_dim_strategy)
-FLATTEN = (DTensor, "__tensor_flatten__")
-MERGE = (redistribution, "_optimize_transform_infos")
-CANDIDATES = (DecompShardingStrategy, "_get_candidate_placements")  # a static method
 handlers: dict[Any, Callable[..., Any]] = dispatcher._custom_op_handlers
-read_number: Any = torch.ops.aten._local_scalar_dense.default
 _members: "weakref.WeakKeyDictionary[DeviceMesh, tuple[int, ...]]" = weakref.WeakKeyDictionary()
 
 
 def new_cache(decide: Callable[..., Any]) -> Any:
-    return type(getattr(*CACHED_DECIDE))(decide)
+    return type(propagator.propagate_op_sharding)(decide)
 
 
 def specs_in(value: Any) -> list[DTensorSpec]:
@@ -169,6 +152,41 @@ def members_of(mesh: DeviceMesh) -> tuple[int, ...]:
         with without_modes(), torch._C.DisableTorchFunction():  # a tracer must not see these ops
             _members[mesh] = tuple(mesh.mesh.flatten().tolist())
     return _members[mesh]
+
+
+@contextlib.contextmanager
+def mesh_of_twins() -> Iterator[DeviceMesh]:
+    """This process is the second of its two ranks. Its group has a size, and cannot communicate."""
+    name, group = "dtensor-dispatch self-check", c10d.ProcessGroup(1, 2)  # type: ignore[call-arg, call-overload]
+    mesh: Any = DeviceMesh("cpu", [0, 1], _init_backend=False, _rank=1)
+    mesh._dim_group_names = [name]
+    torch._C._distributed_c10d._register_process_group(name, group)  # type: ignore[arg-type]
+    try:
+        yield mesh
+    finally:
+        torch._C._distributed_c10d._unregister_process_group(name)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """By whatever the caller has turned on."""
+    with (
+        maybe_disable_local_tensor_mode(),
+        without_modes(),
+        torch._C.DisableTorchFunction(),
+        torch.inference_mode(False),
+        torch._C._DisableAutocast(),
+        ExplicitRedistributionContext(enable=False),
+    ):
+        yield
+
+
+def flattened_square() -> Any:
+    """Of 2 by 2 ranks, with no groups."""
+    square: Any = DeviceMesh("cpu", [[0, 1], [2, 3]], mesh_dim_names=("a", "b"), _init_backend=False, _rank=3)
+    flat = square._flatten_mapping["a_b"] = DeviceMesh("cpu", [0, 1, 2, 3], _init_backend=False, _rank=3)
+    flat._layout = flat._layout if RELEASE >= (2, 13) else square._layout.coalesce()
+    return square
 
 
 def world_with_peers() -> Any:

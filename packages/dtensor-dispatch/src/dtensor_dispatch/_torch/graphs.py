@@ -5,16 +5,11 @@ from typing import Any
 
 import torch
 from torch._dynamo import convert_frame, eval_frame
-from torch._functorch import aot_autograd
-from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCacheDetails
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 __all__ = ["detect_fake_mode", "has_free_symbols"]
-
-CACHE_KEY = (AOTAutogradCacheDetails, "__init__")  # what torch hashes to find a traced graph on disk
-MAKE_FAKE_INPUTS = (aot_autograd, "process_inputs")
 
 
 def compiled_graphs() -> Iterator[tuple[Any, torch.fx.GraphModule]]:

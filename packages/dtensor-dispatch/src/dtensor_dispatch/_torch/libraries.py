@@ -10,9 +10,14 @@ import torch
 from . import RELEASE
 
 
-def call_when_ops_are_undefined(callback: Callable[[Iterable[str]], None]) -> None:
-    """From now on, pass `callback` the names of the ops that a library defined, once it is destroyed."""
+def call_when_op_is_undefined(for_each: Callable[[str], None]) -> None:
+    """From now on, pass on the name of each op that a library defined, once that is destroyed."""
     library: Any = torch.library
+
+    def callback(names: Iterable[str]) -> None:
+        for name in names:
+            for_each(name)
+
     if RELEASE >= (2, 13):
         clear = library._clear_torch_ops_cache
 

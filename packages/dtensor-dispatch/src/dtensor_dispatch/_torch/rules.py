@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import _collective_utils, _sharding_prop, _utils
-from torch.distributed.tensor._ops import _math_ops
+from torch.distributed.tensor import _utils
 
 from . import RELEASE, RULE_TABLES, DTensorSpec, Op, OpSchema, TorchDispatchMode, dispatcher, propagator, redistribution
 
@@ -86,17 +85,6 @@ def private_propagator(infer: Callable[..., Any], inner: Callable[..., Any]) -> 
     return own
 
 
-def caches_behind_planning() -> Iterator[tuple[object, str, Callable[..., Any]]]:
-    """torch's unbounded caches that planning reaches: owner, name, and the function without the cache."""
-    topology: Any = _collective_utils.MeshTopoInfo
-    yield redistribution, "_gen_transform_infos", redistribution._gen_transform_infos_non_cached
-    yield redistribution, "get_redistribute_planner", redistribution.DTensorRedistributePlanner
-    yield topology, "build_from_mesh", topology.build_from_mesh.__wrapped__
-
-
-STRATEGY_CHOOSER = (_sharding_prop, "_select_min_cost_strategy")
-
-
 def transforms(source: DTensorSpec, target: DTensorSpec) -> list[Any]:
     """The changes of one placement at a time by which torch goes from `source` to `target`."""
     return redistribution._gen_transform_infos_non_cached(source, target)
@@ -145,16 +133,6 @@ def is_inferring_shapes() -> bool:
 def norm_order(placement: Any) -> Any:
     """Of a partial norm."""
     return placement.norm_type
-
-
-def reduces_norms_in_float() -> bool | None:
-    """Whether a half-precision norm is widened for its reduction and narrowed after. None if only one is so."""
-    norm = _math_ops._NormPartial
-    widens, narrows = (
-        "float" in norm._pre_reduce_transform.__code__.co_names,
-        "to" in norm._reduce_value.__code__.co_names,
-    )
-    return widens if widens == narrows else None
 
 
 def group_name(mesh: DeviceMesh, mesh_dim: int) -> str:

@@ -13,10 +13,7 @@ from . import DTENSOR_SLOTS, AsyncCollectiveTensor, DTensor
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 LOCAL_TENSOR = (DTensor, DTENSOR_SLOTS[0])
-# AOTAutograd calls this for the inputs that a graph is about to write to.
-INCREMENT_VERSION = (torch._C, "_increment_version")
-REDISTRIBUTE_OPERANDS = (type(DTensor._op_dispatcher), "redistribute_local_args")  # a static method
-increment_version: Any = getattr(*INCREMENT_VERSION)
+increment_version: Any = torch._C._increment_version
 below_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView
 
 

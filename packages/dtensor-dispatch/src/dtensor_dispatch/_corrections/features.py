@@ -1,0 +1,149 @@
+"""What each correction replaces and mirrors in torch, how it checks itself, and where its fault was reported."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .._patching.feature import Feature
+from .._patching.fingerprint import places
+from .._patching.patches import Patches
+from .._torch import decisions
+from . import (
+    convolutions,
+    empty_shards,
+    examples,
+    gathers,
+    gradients,
+    graphs,
+    hooks,
+    keys,
+    lookups,
+    partials,
+    results,
+    ties,
+    views,
+)
+from .kinds import Kind
+
+_TENSOR = "torch.distributed.tensor"
+_DISPATCHER = f"{_TENSOR}._dispatch:OpDispatcher"
+# C++ leaves the end of a call to the first if the op's name says that it writes, and to the second if not.
+_END_WRITE, _WRAP = places(_DISPATCHER, "_dispatch_fast_path_python_tail wrap")
+_MOVE_OPERANDS = f"{_DISPATCHER}.redistribute_local_args"
+_NOTE_WRITES = "torch._C:_increment_version"  # AOTAutograd calls this for the inputs that a graph is about to write to
+_FLATTEN = f"{_TENSOR}._api:DTensor.__tensor_flatten__"
+_MERGE = f"{_TENSOR}._redistribute:_optimize_transform_infos"
+_EQUALS = f"{_TENSOR}._dtensor_spec:DTensorSpec.__eq__"
+_FAKE_INPUTS = "torch._functorch.aot_autograd:process_inputs"
+_CACHE_KEY = "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCacheDetails.__init__"
+CANDIDATES = f"{_TENSOR}._decompositions:DecompShardingStrategy._get_candidate_placements"
+# With these, a remedy runs a call itself.
+_RUNNING = (
+    hooks.DECIDE,
+    hooks.ON_MISS,
+    *places(_DISPATCHER, "unwrap_to_op_info _dispatch_get_local_results_slow_path"),
+)
+
+
+@dataclass(eq=False)
+class Correction(Feature):
+    kind: Kind | None = None  # None for a repair
+    upstream: int | None = None  # the number of an issue or a pull request in pytorch/pytorch
+
+
+def _correction(kind: Kind, example: Any = None, *mirrors: str, **fields: Any) -> Correction:
+    """One with an example is reviewed through `table.py`, and checks itself when torch's dispatch has changed."""
+    checked: dict[str, Any] = {"check": examples.as_check(example), "mirrors": (*_RUNNING, *mirrors)} if example else {}
+    return Correction(kind.label, kind=kind, **checked, **fields)
+
+
+def _handlers(kind: Kind, *handlers: Any) -> Any:
+    return lambda patches: hooks.add_handlers(patches, kind, *handlers)
+
+
+def _wrapping(place: str, make: Any) -> dict[str, Any]:
+    return {"install": lambda patches: patches.wrap(place, make), "wraps": (place,)}
+
+
+def _install_endings(patches: Patches) -> None:
+    hooks.swap_code(patches, _END_WRITE, results.end_named_write)
+    hooks.swap_code(patches, _WRAP, results.wrap)
+
+
+def _install_views(patches: Patches) -> None:
+    patches.wrap(_MOVE_OPERANDS, views.noting_copies)
+    patches.wrap(_NOTE_WRITES, views.counting_as_write)
+
+
+REVIEW = Correction(
+    "reviewing decisions",
+    hooks.install,
+    (hooks.DECIDE, hooks.ON_MISS),
+    check=examples.as_check(examples.sum_of_shards),
+    also="The propagator's cache",
+)
+ENDINGS = Correction(
+    "results of calls", _install_endings, (_END_WRITE, _WRAP), _RUNNING, check=examples.as_check(examples.shift)
+)
+
+FEATURES = [
+    REVIEW,
+    ENDINGS,
+    Correction(
+        "keys of calls", **_wrapping(_EQUALS, keys.telling_groups_apart), also="The cache keys of ops with a `dtype=`"
+    ),
+    Correction("async inputs of graphs", **_wrapping(_FAKE_INPUTS, gradients.keeping_gradients), upstream=191113),
+    Correction("missing gradients", gradients.let_none_through, also="`__init__` and `apply` of the boundary's nodes"),
+    Correction("keys of graphs", **_wrapping(_CACHE_KEY, graphs.marking)),
+    _correction(Kind.MEAN, examples.mean, upstream=185167),
+    _correction(
+        Kind.PARTIAL,
+        examples.fill,
+        install=_handlers(Kind.PARTIAL, partials.HANDLERS, decisions.run_without_handler),
+        upstream=172288,
+    ),
+    _correction(Kind.DIVIDED_INTEGER, examples.add_integer),
+    _correction(Kind.LOST_WRITE, examples.running_mean),
+    _correction(
+        Kind.COPIED_VIEW,
+        examples.write_to_view,
+        _END_WRITE,
+        install=_install_views,
+        replaces=(_MOVE_OPERANDS,),
+        wraps=(_NOTE_WRITES,),
+        also="`DTensor._local_tensor`, once a view has gone stale",
+        upstream=139735,
+    ),
+    _correction(
+        Kind.CONVOLUTION,
+        examples.convolve,
+        *places(f"{_TENSOR}._tp_conv", "_requires_data_exchange _is_supported tp_convolution tp_convolution_backward"),
+        *places(f"{_TENSOR}._tp_conv", "convolution_handler convolution_backward_handler"),
+        install=_handlers(Kind.CONVOLUTION, convolutions.HANDLERS),
+        also="The handlers of convolution",
+        upstream=186129,
+    ),
+    _correction(
+        Kind.FLATTENED_GATHER,
+        examples.merge_gathers,
+        install=lambda patches: patches.wrap(_MERGE, gathers.merging_soundly),
+        replaces=(_MERGE,),
+        upstream=194457,
+    ),
+    _correction(
+        Kind.EMPTY_SHARD,
+        examples.largest,
+        install=_handlers(Kind.EMPTY_SHARD, empty_shards.HANDLERS),
+        also="The handlers of `argmax` and its kin",
+    ),
+    _correction(
+        Kind.SHARED_MASK,
+        examples.look_up_twice,
+        *places(f"{_TENSOR}.placement_types:_MaskPartial", "_partition_value _reduce_value _reduce_shard_value"),
+        **_wrapping(_FLATTEN, lookups.flattening_as_sum),
+        upstream=131264,
+    ),
+    _correction(Kind.PARTIAL_NUMBER, examples.read_share, upstream=166638),
+    _correction(Kind.SPLIT, examples.running_sum),
+    _correction(Kind.TIE, **_wrapping(CANDIDATES, ties.in_one_order)),
+    _correction(Kind.MISFIT, examples.gather),
+]

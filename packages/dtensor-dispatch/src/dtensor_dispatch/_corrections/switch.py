@@ -1,0 +1,51 @@
+"""Putting the corrections in place, and taking them away. This needs no native module."""
+
+import types
+
+from .._engine import lru
+from .._patching.installer import Installer
+from .._torch import decisions
+from . import copies, features, graphs, keys, kinds, lookups, views
+
+installer = Installer(features.FEATURES)
+
+# What _engine/ops/corrections.pxi reads and calls.
+FOR_THE_LOOP = types.SimpleNamespace(records=copies.real, views=views, zero_foreign_rows=lookups.zero_foreign_rows)
+
+
+def choose(wanted: frozenset[kinds.Kind] | None, is_tested: bool) -> None:
+    """None takes the repairs away too."""
+    graphs.note_traced_with(kinds.chosen | {None} if installer.is_applied else frozenset())
+    if wanted is None:
+        kinds.chosen = frozenset()
+        undo()
+        return graphs.allow_all()
+    if not installer.is_applied:
+        apply(is_tested)
+    kinds.chosen = wanted - kinds.unavailable
+    _forget()
+    graphs.guard_those_unfit_for(kinds.chosen | {None})
+
+
+def apply(is_tested: bool) -> None:
+    kinds.unavailable = frozenset()
+    installer.apply(is_tested)
+    off = (one for one in features.FEATURES if one.problem and (one.kind or one is features.ENDINGS))
+    kinds.unavailable = frozenset(one.kind for one in off)
+    _forget()
+
+
+def undo() -> None:
+    decisions.clear_torchs_caches()  # that which is about to go, too
+    installer.undo()
+    views.forget()
+    _forget()
+
+
+def _forget() -> None:
+    FOR_THE_LOOP.follows_views = kinds.Kind.COPIED_VIEW in kinds.chosen
+    if not FOR_THE_LOOP.follows_views:
+        views.forget()
+    keys.forget()
+    lru.clear_all()
+    decisions.clear_torchs_caches()

@@ -1,0 +1,1 @@
+"""Plans for `from_local`, `to_local` and `redistribute`."""

@@ -1,0 +1,68 @@
+# What the boundary's autograd nodes run. `forward` is the plan that recorded the node.
+
+cdef tuple backward_counters = tuple([counters_for(f"{name} backward") for name in DIRECTIONS])
+
+
+cdef object backward(forward, mesh, grad):
+    cdef shim.OneCall one_call
+    one_call.enter()
+    return wrapped(pass_back(<BoundaryPlan>forward, mesh, grad))
+
+
+cdef inline object pass_back(BoundaryPlan forward, mesh, grad):
+    """Both `grad` and the result may be Unwrapped."""
+    result = try_backward(forward, mesh, grad) if shim.switched_on else None
+    return call_python(stock_context(forward, mesh).run_backward, (wrapped(grad),)) if result is None else result
+
+
+cdef object stock_context(forward, mesh):
+    return call_python((<BoundaryPlan>forward).record.backward.stock_context, (mesh,))
+
+
+cdef object try_backward(BoundaryPlan forward, mesh, grad):
+    cdef Counters counters = <Counters>backward_counters[<int>forward.direction]
+    cdef Key key
+    cdef Unwrapped given = None
+    write_pair(key, BACKWARD_KEY, forward.serial)
+    if grad_mode():
+        return count_fallback(counters, DOUBLE_BACKWARD)
+    if (<Watch>boundary_watches[<int>forward.direction]).objects():
+        return count_fallback(counters, PATCHED)
+    if forward.direction == shim.TO_LOCAL:
+        local = grad
+        reason = reason_against_input(tensor_of(<PyObject*>grad)) if write_local(key, grad) else ODD_LOCAL
+    else:
+        given = take_input(grad)
+        local, reason = given.local, given.refusal
+        if reason is None:
+            write_pair(key, <int64_t><PyObject*>given.spec, <int64_t>tensor_of(<PyObject*>local).scalar_type())
+    if reason is not None:
+        return count_fallback(counters, reason)
+    if passes_requires_grad_on(forward.direction) and (
+        tensor_of(<PyObject*>grad).requires_grad() if given is None else given.requires_grad()
+    ):
+        return count_fallback(counters, GRADIENT_REQUIRES_GRAD)
+
+    cdef BoundaryPlan plan = cached_boundary_plan(key, mesh)
+    if needs_planner(plan):
+        grad_spec = None if given is None else given.spec
+        call = new_record(planner.BackwardCall, (forward.record.backward, mesh, grad_spec, local))
+        plan = make_or_verify(key, plan, call, grad_spec, mesh, counters)
+    if plan.fallback_reason is not None:
+        return count_fallback(counters, plan.fallback_reason)
+    if forward.direction == shim.FROM_LOCAL and plan.redistribution is not None and only_explicit_redistribution():
+        return count_fallback(counters, EXPLICIT_ONLY)
+
+    counters.count(HIT)
+    if forward.direction != shim.TO_LOCAL:
+        local = plan.run(local, mesh, not forward.async_op)
+    elif TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL:
+        local = view_of(local)
+    return local if plan.output is None else result_of(plan.output, local, mesh)
+
+
+cdef inline bint passes_requires_grad_on(shim.Direction direction) noexcept:
+    """Whether torch's backward makes its DTensor outside any autograd function, which would have detached it."""
+    if direction == shim.TO_LOCAL:
+        return not TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL
+    return direction == shim.REDISTRIBUTE and not REDISTRIBUTE_BACKWARD_IS_NESTED

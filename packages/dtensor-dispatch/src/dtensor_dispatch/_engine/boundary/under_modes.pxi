@@ -1,0 +1,36 @@
+# A redistribution under a dispatch mode, which must be shown stock's own ops (see listener.py).
+
+@cython.final
+cdef class HeardRedistribution(CacheEntry):
+    cdef Program program  # None if what torch did cannot be repeated
+    cdef tuple conditions
+
+
+cdef object redistribute_under_mode(Redistribution redistribution, local, mesh, bint wait):
+    cdef Key key
+    cdef shim.WithoutGrad no_grad
+    cdef HeardRedistribution known
+    cdef vector[Tensor] values
+    write_pair(key, HEARD_KEY, redistribution.serial)
+    write_pair(key, shim.excluded_keys(), wait | is_async(<PyObject*>local) << 1 | inference_mode() << 2)
+    # What stock does next may depend on how a mode answers. By name, since a plan must not keep a class alive.
+    key.push_back(shim.mode_count())
+    for index in range(shim.mode_count()):
+        key.push_back(hash(type(mode_at(index)).__qualname__))
+    arguments = redistribution.record, mesh, local, not wait
+    if write_local(key, local) and not steps_watch.objects():
+        known, conditions = <HeardRedistribution>plans.get(key), planning_conditions(mesh)
+        if known is None or known.conditions != conditions:
+            redistribute_local_counters.count(MISS)
+            known = HeardRedistribution.__new__(HeardRedistribution)
+            result, record = call_python(planner.listen_to_stock, arguments)
+            known.program, known.conditions = None if record is None else read_program(record), conditions
+            plans.put(key, known)
+            return result
+        if known.program is not None:
+            no_grad.enter()
+            values.push_back(tensor_of(<PyObject*>local))
+            known.program.run(values)
+            return shim.THPVariable_Wrap(values[known.program.results[0]])
+    redistribute_local_counters.fall_back(reason_observed())
+    return call_python(planner.redistribute_on_stock, arguments)

@@ -1,0 +1,1 @@
+"""Plans for the redistributions that ops and the boundary cause."""

@@ -1,0 +1,129 @@
+"""Stand-ins for the functions that FSDP2 calls for each module or parameter in each step.
+
+Ours does the usual case with less Python, and returns `NotImplemented` for any other, before any side effect. Streams
+and collectives stay torch's.
+"""
+
+import inspect
+
+from ..._patching.feature import Feature
+from ..._patching.fingerprint import places
+from ..._patching.patches import Patches
+from . import contexts, inputs, names, parameters, tensors
+from .stand_ins import noticing_kernels, stand_in
+
+_COPIES, _PARAMS, _GROUPS, _STATES = (
+    f"torch.distributed.fsdp._fully_shard._fsdp_{name}" for name in ("collectives", "param", "param_group", "state")
+)
+_PARAM, _GROUP, _OPS = f"{_PARAMS}:FSDPParam", f"{_GROUPS}:FSDPParamGroup", "torch:ops.fsdp"
+_DECORATORS, _FRAMES = "torch._dynamo.decorators", "torch._dynamo.eval_frame"
+_RANGES = places("torch.autograd.profiler:record_function", "__init__ __enter__ __exit__")
+_SETTING = f"{_PARAM}._setattr_on_modules", f"{_PARAMS}:unsafe_setattr_param"
+_TYPE_CHECKER = "torch.distributed:_is_spmd_types_available"
+_REGISTER = "torch.library:Library.impl"
+
+
+def _install(patches: Patches) -> None:
+    patches.wrap(_REGISTER, noticing_kernels)
+    patches.set(names.PostBackward.forward, "__signature__", inspect.signature(names.PostBackward.forward))
+
+
+FEATURES = [
+    Feature(
+        "FSDP2",
+        _install,
+        wraps=(_REGISTER,),
+        also="`__signature__` of its autograd function, which torch works out for each call",
+    ),
+    stand_in("ranges", contexts.no_range, f"{_GROUPS}:record_function", *_RANGES, skips_ops=True),
+    stand_in(
+        "disabling Dynamo",
+        contexts.disabling_dynamo,
+        f"{_DECORATORS}:DisableContext",
+        *places(f"{_FRAMES}:DisableContext", "__init__ __call__"),
+    ),
+    stand_in(
+        "finding a hook", contexts.unwrapped, f"{_DECORATORS}:innermost_fn", f"{_FRAMES}:_static_getattr", only="2.16"
+    ),
+    stand_in(
+        "a state's type checks", contexts.no_type_checks, f"{_STATES}:_spmd_no_typecheck", _TYPE_CHECKER, only="2.16"
+    ),
+    stand_in(
+        "a group's type checks", contexts.no_type_checks, f"{_GROUPS}:_spmd_no_typecheck", _TYPE_CHECKER, only="2.16"
+    ),
+    stand_in(
+        "casting inputs",
+        inputs.cast,
+        f"{_STATES}:FSDPState._cast_forward_inputs",
+        *_RANGES,
+        "torch.profiler:record_function",
+        *places(_STATES, "_apply_to_tensors _cast_fp_tensor"),
+        skips_ops=True,
+    ),
+    stand_in(
+        "hooking inputs",
+        inputs.hook,
+        f"{_GROUP}._register_post_backward_hook",
+        *places(_GROUPS, "collect_grad_tensors replace_grad_tensors RegisterPostBackwardFunction"),
+        *places("torch.distributed.fsdp._common_utils", "_collect_grad_tensors _replace_grad_tensors"),
+        *places(f"{_GROUPS}:RegisterPostBackwardFunction", "apply forward"),
+        "torch.autograd:Function.apply",
+        skips_ops=True,
+    ),
+    stand_in(
+        "listing shards",
+        parameters.list_shards,
+        f"{_COPIES}:_get_param_all_gather_inputs",
+        *places(_PARAM, "all_gather_inputs _sharded_local_tensor"),
+        f"{_PARAMS}:_to_dtype_if_needed",
+    ),
+    stand_in(
+        "copying shards in",
+        tensors.copy_shards_in,
+        f"{_OPS}.all_gather_copy_in._op",
+        *places(_COPIES, "all_gather_copy_in_cuda all_gather_copy_in_default"),
+        "torch:_foreach_copy_",
+        op="all_gather_copy_in",
+    ),
+    stand_in(
+        "copying parameters out",
+        parameters.copy_out,
+        f"{_GROUPS}:foreach_all_gather_copy_out",
+        *places(_COPIES, "split_with_sizes_copy _wait_all_gather _default_all_gather_output_fn _get_device_handle"),
+        *places(_PARAM, "init_all_gather_outputs alloc_all_gather_outputs all_gather_output_layouts"),
+        *places(_PARAMS, "alloc_storage _get_all_gather_output_layout"),
+        f"{_OPS}.split_with_sizes_copy",
+        op="split_with_sizes_copy",
+    ),
+    stand_in(
+        "unsharding",
+        parameters.unshard,
+        f"{_GROUP}._to_unsharded",
+        *_SETTING,
+        *places(_PARAMS, "FSDPParam.to_unsharded set_requires_grad_if_needed"),
+    ),
+    stand_in(
+        "resharding",
+        parameters.reshard,
+        f"{_GROUP}._to_sharded",
+        *_SETTING,
+        *places(_PARAM, "to_sharded free_unsharded_param free_all_gather_outputs"),
+        f"{_PARAMS}:free_storage",
+    ),
+    stand_in(
+        "copying gradients in",
+        tensors.copy_gradients_in,
+        f"{_COPIES}:foreach_reduce_scatter_copy_in",
+        f"{_COPIES}:chunk_cat",
+        f"{_OPS}.chunk_cat",
+        "torch:_chunk_cat",
+        op="chunk_cat",
+        only="2.13",
+    ),
+    stand_in(
+        "wrapping",
+        tensors.wrap,
+        f"{_PARAMS}:_from_local_no_grad",
+        *places("torch.distributed.tensor._api:DTensor", "__new__ __init__"),
+    ),
+]

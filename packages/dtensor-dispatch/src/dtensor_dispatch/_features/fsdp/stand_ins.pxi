@@ -1,0 +1,35 @@
+# Choosing, for each call of one of FSDP2's functions, between our stand-in and torch's own.
+
+from cpython.object cimport PyObject_Call
+
+
+cdef extern from "ATen/record_function.h":
+    bint has_profiler_callbacks "at::hasCallbacks"()
+
+
+@cython.final
+cdef class StandIn:
+    cdef object ours, stock
+    cdef Watch watch
+    cdef bint skips_ops
+    cdef public Py_ssize_t served
+
+    def __cinit__(self, ours, stock, Watch watch not None, bint skips_ops):
+        self.ours, self.stock, self.watch, self.skips_ops = ours, stock, watch, skips_ops
+
+    def call(self, tuple args not None, dict kwargs not None):
+        global stand_in_calls
+        if shim.switched_on and not (self.could_be_noticed() or self.watch.objects()):
+            result = PyObject_Call(self.ours, args, kwargs)
+            if result is not NotImplemented:
+                self.served += 1
+                stand_in_calls += 1
+                return result
+        return PyObject_Call(self.stock, args, kwargs)
+
+    cdef inline bint could_be_noticed(self) except -1:
+        if self.skips_ops and (observed() or has_profiler_callbacks()):
+            return True
+        if shim.frames_are_intercepted() and torch_names.eval_frame_callback() is not None:
+            return True
+        return shim.has_torch_function_mode()

@@ -1,1 +1,0 @@
-"""Plans for the boundary, and for the redistributions that it and ops cause."""

@@ -1,0 +1,1 @@
+"""Telling what we did: the counts, and the report."""
