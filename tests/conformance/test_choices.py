@@ -16,12 +16,12 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from dispatch.test_first_step import random_call, shortlists
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import dtensor_dispatch
+from dispatch.features.test_pruning import random_call, shortlists
 from dtensor_dispatch._engine.ops.propagation import ask_torch
 
 from .harness import TooSlow, is_ordinary

@@ -30,12 +30,12 @@ _PRELOADED_WITHOUT_CUDA = ["_dynamo.repro.after_dynamo", "_inductor.compile_fx",
 
 @functools.cache
 def forks():
-    """The multiprocessing context whose processes start with torch imported, and nothing of ours."""
+    """The multiprocessing context whose processes start with torch imported, and unchanged by us."""
     import torch
 
     names = _PRELOADED if torch.cuda.is_available() else _PRELOADED + _PRELOADED_WITHOUT_CUDA
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pytest", *(f"torch.{name}" for name in names), "hypothesis"])
+    context.set_forkserver_preload(["pytest", *(f"torch.{name}" for name in names), "hypothesis", "warm_fingerprints"])
     return context
 
 

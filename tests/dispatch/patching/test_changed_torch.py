@@ -89,6 +89,8 @@ def test_comments_and_docstrings_do_not_count_and_indentation_does(tmp_path):
     plain = fingerprint_of("def f(x):\n    if x:\n        x = 1\n    return x\n")
     assert plain == fingerprint_of('def f(x: int):\n  """Doc."""\n  if (x):  # why\n    x = 1\n\n  return x\n')
     assert plain != fingerprint_of("def f(x):\n    if x:\n        x = 1\n        return x\n")
+    with_text = 'def f(x):\n    x = """\nat the margin\n"""\n# a comment\n    return '
+    assert len({fingerprint_of(f"{with_text}{end}\n") for end in "12"} - {"?"}) == 2
 
 
 @pytest.fixture(scope="module")

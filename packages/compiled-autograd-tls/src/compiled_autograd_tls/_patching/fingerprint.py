@@ -8,18 +8,21 @@ import ast
 import csv
 import functools
 import hashlib
-import inspect
 import linecache
 import pkgutil
+import re
 import types
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 LOCK = Path(__file__).with_name("torch-lock.tsv")
-_IGNORED_FIELDS = frozenset({"annotation", "returns", "ctx", "kind"})
+_IGNORED_FIELDS = {"annotation", "returns", "ctx", "kind", "lineno", "end_lineno", "col_offset", "end_col_offset"}
 # Their wrappers differ between versions of Python, so they are only counted.
 _DECORATING_MODULES = ("contextlib", "typing_extensions", "warnings", "_py_warnings")
+# `inspect.getblock` is slow. A function lasts while its lines are deeper, blank, comments or closing brackets.
+_LINE = r'(?:[^"\n]+|"""(?s:.*?)"""|")*'
+_BLOCK = re.compile(rf"(?m)([ \t]*)(?s:@.*?\n\1)??def .*(?:\n(?:[ \t]*(?:#.*)?$|\1[ \t)\]]{_LINE}))*")
 
 
 def places(owner: str, names: str) -> tuple[str, ...]:
@@ -74,6 +77,8 @@ def changed(
 
 def fingerprint(attribute: Any) -> str:
     """A hash of the syntax tree, less docstrings and annotations. It is the same on every version of Python."""
+    if isinstance(attribute, types.ModuleType):  # whose tree would take too long, so that any edit counts
+        return _digest("".join(sources_of(attribute)))
     return "-" if attribute is None else _hash(tuple(sources_of(attribute)))
 
 
@@ -96,8 +101,9 @@ def sources_of(attribute: Any) -> Iterator[str]:
 @functools.lru_cache(maxsize=1024)
 def _source_of(code: types.CodeType, filename: str) -> str:
     """By the code, since a patch often takes the name and the module of what it wraps."""
-    lines = linecache.getlines(filename)[code.co_firstlineno - 1 :]
-    return "".join(inspect.getblock(lines)) if lines and code.co_name != "<lambda>" else repr(code.co_name)
+    text = "".join(linecache.getlines(filename)[code.co_firstlineno - 1 :])
+    block = _BLOCK.match(text)
+    return block[0] if block and code.co_name != "<lambda>" else repr(code.co_name)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -106,7 +112,11 @@ def _hash(sources: tuple[str, ...]) -> str:
         trees = [ast.parse(f"if 1:\n{text}").body[0] if text[:1].isspace() else ast.parse(text) for text in sources]
     except SyntaxError:  # the file was replaced after its import
         return "?"
-    return hashlib.sha256(ascii([_essence(vars(tree)["body"]) for tree in trees]).encode()).hexdigest()[:8]
+    return _digest(ascii([_essence(vars(tree)["body"]) for tree in trees]))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 def _essence(node: Any) -> Any:
@@ -114,7 +124,7 @@ def _essence(node: Any) -> Any:
         return [_essence(item) for item in node if not _says_nothing(item, len(node))]
     if not isinstance(node, ast.AST):
         return node
-    fields = ((name, value) for name, value in ast.iter_fields(node) if name not in _IGNORED_FIELDS)
+    fields = [(name, value) for name, value in vars(node).items() if name not in _IGNORED_FIELDS]
     return type(node).__name__, [(name, _essence(value)) for name, value in fields if value not in (None, [])]
 
 
@@ -122,6 +132,7 @@ def _says_nothing(node: Any, siblings: int) -> bool:
     return siblings > 1 and isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
+@functools.cache
 def _release_of(version: str) -> str:
     return ".".join(version.split(".")[:2])
 

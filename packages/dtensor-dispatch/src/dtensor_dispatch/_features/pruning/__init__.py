@@ -3,7 +3,7 @@
 Removable once torch looks for the cheapest strategy without listing them all.
 """
 
-import sys
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -26,8 +26,8 @@ EXPANDER = f"{_TENSOR}._ops.utils:expand_to_full_mesh_op_strategy"
 def _install(patches: Patches) -> None:
     stock, (_, name) = stored_at(EXPANDER), locate(EXPANDER)
     patches.wrap(EXPANDER, _pruning)
-    for module_name, module in list(sys.modules.items()):
-        if module_name.startswith(f"{_TENSOR}._ops.") and vars(module).get(name) is stock:  # it has imported the name
+    for _, module in inspect.getmembers(stored_at(f"{_TENSOR}:_ops"), inspect.ismodule):
+        if vars(module).get(name) is stock:  # it has imported the name
             patches.set(module, name, stored_at(EXPANDER))
     patches.wrap(CHOOSER, _checking_choice)
     patches.set(scope, "prepare_path_finder", _remember_paths)
