@@ -21,13 +21,14 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """What is imported stays for good, so no garbage collection need walk it, now or in a test."""
+    """What is imported stays for good, so no garbage collection need walk it. Tests also collect less often."""
     gc.disable()
     try:
         return (yield)
     finally:
         gc.collect()
         gc.freeze()
+        gc.set_threshold(20_000)
         gc.enable()
 
 

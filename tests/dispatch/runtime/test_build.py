@@ -166,6 +166,7 @@ def test_builds_that_no_lock_keeps_apart_leave_each_other_alone(compiler, monkey
             raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(cache, "_LONGEST_WAIT", 0.5)  # without flock, filelock may lock by making a file
     compiler(f"if mkdir {tmp_path}/first; then until [ -e {tmp_path}/go ]; do sleep 0.05; done; fi")
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(loading.build)
