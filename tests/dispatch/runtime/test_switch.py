@@ -36,6 +36,17 @@ def test_blocks_nest_and_restore_on_an_error():
     run_code(code)
 
 
+def test_numpy_is_not_needed():
+    code = """
+        import dtensor_dispatch as dd
+        dd.enable(strict=True)
+        x + x, x + x
+        dd.report()
+    """
+    output = run_code("import sys; sys.modules['numpy'] = None", FAKE_MESH, code).stdout
+    assert "1 hits" in output and "off:" not in output
+
+
 def test_import_touches_no_torch_and_the_api_works_while_off():
     code = """
         import sys, dtensor_dispatch as dd

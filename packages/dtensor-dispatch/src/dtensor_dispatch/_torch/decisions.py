@@ -14,7 +14,6 @@ from torch.distributed._local_tensor import maybe_disable_local_tensor_mode
 from torch.distributed.tensor._op_schema import OutputSharding, RuntimeSchemaInfo
 from torch.distributed.tensor._ops._mask_buffer import MaskBuffer
 from torch.distributed.tensor._utils import ExplicitRedistributionContext
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache as clear_torchs_caches
 from torch.distributed.tensor.placement_types import Placement
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
@@ -26,6 +25,12 @@ from . import RELEASE, DeviceMesh, DTensor, DTensorSpec, OpSchema, c10d, dispatc
 KEY_TABLES = (propagator.op_to_schema_info, propagator.op_to_schema_info_for_single_dim_strategy)
 handlers: dict[Any, Callable[..., Any]] = dispatcher._custom_op_handlers
 _members: "weakref.WeakKeyDictionary[DeviceMesh, tuple[int, ...]]" = weakref.WeakKeyDictionary()
+
+
+def clear_torchs_caches() -> None:
+    """`torch.distributed.tensor.debug` has such a function, but needs numpy."""
+    propagator.propagate_op_sharding.cache_clear()
+    torch._C._clear_DTensor_sharding_propagator_cache()  # type: ignore[attr-defined]
 
 
 def new_cache(decide: Callable[..., Any]) -> Any:
