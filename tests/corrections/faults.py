@@ -277,6 +277,9 @@ FAULTS = {
     "a running sum along the last dimension": Fault(
         Kind.SPLIT, lambda x: x.cumsum(-1), [(grid(2, 4), COLUMNS)], versions=before("2.14")
     ),
+    "stacking at the end": Fault(
+        Kind.SPLIT, lambda x: torch.stack([x, x], -1), [(grid(2, 4), COLUMNS)], versions=("2.11",)
+    ),
     "a running product": Fault(Kind.SPLIT, lambda x: x.cumprod(-2), [(grid(4, 2), ROWS)], versions=("2.12", "2.13")),
     "a running logsumexp": Fault(
         Kind.SPLIT, lambda x: x.logcumsumexp(-1), [(grid(2, 4), COLUMNS)], versions=("2.12", "2.13")

@@ -83,7 +83,7 @@ def test_a_composite_is_one_call(line):
         weight, call = put(GRID, line, Shard(0)), lambda: F.linear(x, weight)
         assert [counted(call), counted(call)] == [MISS, HIT]
         assert [counted(lambda: F.alpha_dropout(x, 0.5, True)) for _ in range(2)] == [MISS, HIT]
-        with mock.patch.object(_random, "_rng_tracker", mock.Mock(distribute_region_enabled=False)):
+        with mock.patch.object(_random, "_rng_tracker", mock.MagicMock(distribute_region_enabled=False)):
             assert [counted(lambda: F.alpha_dropout(x, 0.5, True)) for _ in range(2)] == [FALLBACK] * 2
 
 

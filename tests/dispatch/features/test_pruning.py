@@ -142,13 +142,14 @@ def empty_cache():
     ],
 )
 def test_the_choice_is_torchs(meshes, shape, kind, rounds):
-    rng, is_pruned = random.Random(shape + kind), RELEASE >= (2, 12) or kind == "plain"
+    rng = random.Random(shape + kind)
     with shortlists() as counts:
         for listed in CALLS * rounds:
             call = listed_call(*listed, meshes[shape], rng, kind)
             # With the plan, whether it holds for other sizes.
             assert ask_torch(call) == ask_torch(call, exhaustive=True), (call.signature.op, call.arguments)
-    assert counts["free"] >= rounds * is_pruned and counts["priced"] >= rounds * (kind == "plain"), counts
+    # On torch 2.11, few of these ops have a rule that lists its strategies.
+    assert counts["free"] >= rounds * (RELEASE >= (2, 12)) and counts["priced"] >= rounds * (kind == "plain"), counts
 
 
 def indexed(mesh, *placements):

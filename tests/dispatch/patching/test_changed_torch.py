@@ -58,7 +58,7 @@ def test_nothing_is_off_on_a_tested_release():
         assert [feature.name for feature in features_off() if feature.is_for_this_torch()] == []
 
 
-@pytest.mark.parametrize("feature", filter(named_by, all_features()), ids=lambda feature: feature.name)
+@pytest.mark.parametrize("feature", [*filter(named_by, all_features())], ids=lambda feature: feature.name)
 def test_an_edit_turns_off_those_that_name_the_function(feature, tmp_path):
     with on():
         before = names_of_those_off()
@@ -139,7 +139,7 @@ def usual_calls(use_every_feature):
         return stock, calls_in(use_every_feature), names_of_those_off()
 
 
-@pytest.mark.parametrize("feature", filter(named_by, FAST_PATHS), ids=lambda feature: feature.name)
+@pytest.mark.parametrize("feature", [*filter(named_by, FAST_PATHS)], ids=lambda feature: feature.name)
 def test_an_edit_runs_where_the_feature_would_go_past_it(feature, use_every_feature, usual_calls, tmp_path):
     stock, ours, off = usual_calls
     functions = set(map(python_function_at, named_by(feature))) - {None}

@@ -96,7 +96,7 @@ def test_an_accelerator_mesh_uses_one_all_to_all():
 def test_a_shard_that_torchs_steps_leave_too_short_is_not_padded(square, target):
     x = put(torch.ones(8, 4), square, Shard(0), Replicate())
     if raised := agrees_with_stock(lambda: x.redistribute(square, target), values=False):
-        assert raised is RuntimeError
+        assert raised is (ValueError if RELEASE == (2, 11) else RuntimeError)
     else:
         assert (
             x.redistribute(square, target).to_local().shape == put(torch.ones(8, 4), square, *target).to_local().shape

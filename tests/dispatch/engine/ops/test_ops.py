@@ -26,8 +26,8 @@ from support.ranks import on_ranks
 
 
 def narrowed(x):
-    """In inference mode, stock would truncate each term of a partial sum, which we correct."""
-    return x.to(torch.float16 if torch.is_inference_mode_enabled() else torch.int32)
+    """In inference mode, and on torch 2.11, stock would truncate each term of a partial sum, which we correct."""
+    return x.to(torch.float16 if torch.is_inference_mode_enabled() or RELEASE == (2, 11) else torch.int32)
 
 
 OPS = {

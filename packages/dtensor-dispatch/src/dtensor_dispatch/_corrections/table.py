@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from .._torch import RELEASE
 from . import (
     conjugates,
     empty_shards,
@@ -40,6 +41,7 @@ ROWS = [
     Row(Kind.PARTIAL, "(?!new_|.*_like$).*", terms.review),  # those read no values
     Row(Kind.SPLIT, ".*", whole_dims.every_dim_named),
     Row(Kind.SPLIT, "cumsum_?|cumprod_?|logcumsumexp|slice_backward|select_backward", whole_dims.counted_from_the_end),
+    *[Row(Kind.SPLIT, "stack", whole_dims.counted_from_the_end)] * (RELEASE == (2, 11)),
     Row(Kind.SPLIT, "logsumexp", whole_dims.kept_dims),
     Row(Kind.SPLIT, ".*pool[123]d.*", whole_dims.pooled_across_ranks),
     Row(Kind.SPLIT, ".*", whole_dims.broadcast_from_one_rank),

@@ -4,6 +4,7 @@ The native module is handed this module as it starts.
 """
 
 # ruff: noqa: F401
+import functools
 import operator
 import types
 from collections.abc import Callable, Iterator
@@ -122,11 +123,14 @@ def unwrap_on_stock(dtensor: DTensor, grad_placements: Any) -> Any:
 def trace_like_stock_from_local(ours: Callable[..., Any], stock: Callable[..., Any]) -> None:
     """Dynamo 2.11 traces `from_local` with a handler, in a table that it makes once from what `DTensor` has then."""
     if RELEASE == (2, 11):
-        from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+        from torch._dynamo.variables.torch import TorchInGraphFunctionVariable as Variable
 
-        handlers = TorchInGraphFunctionVariable._get_handlers()
-        if stock in handlers:
-            handlers[ours] = handlers[stock]
+        @functools.cache
+        def get_handlers(make: Any = Variable._get_handlers) -> Any:  # not now, since making it asks CUDA for devices
+            handlers = make()
+            return {**handlers, **dict.fromkeys((ours, stock), handlers.get(stock) or handlers.get(ours))}
+
+        Variable._get_handlers = staticmethod(get_handlers)  # type: ignore[method-assign, assignment]
 
 
 def arguments_of(op: Op, args: Any, kwargs: Any) -> dict[str, Any]:
