@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from torch.distributed.tensor import DTensor, Shard
@@ -13,6 +15,7 @@ def test_llama_trains_as_on_stock(mesh, sharding):
     assert_trains_as_stock(lambda: llama.Training(getattr(llama, sharding)(mesh)))
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the last transformers for this Python does not shard the table")
 @on_ranks(2)
 def test_a_row_sharded_table_trains_as_on_stock_with_fused_adamw(mesh):
     def start():
