@@ -80,7 +80,7 @@ def test_values_under_a_mode_are_stocks(mesh):
     assert replayed_round_trips(mesh, 15, values=True) >= 13
 
 
-@pytest.mark.skipif(RELEASE == (2, 11), reason="stock has no rule for the `detach_` that this comes to")
+@pytest.mark.skipif(RELEASE < (2, 13), reason="stock has no rule for the `detach_` that this comes to")
 def test_a_mode_is_shown_stocks_ops_on_a_parameter_under_inference_mode(line):
     local, weight = torch.nn.Parameter(GRID), torch.nn.Parameter(put(GRID, line, Shard(0)))
     calls = weight.full_tensor, lambda: weight.redistribute(line, [Shard(1)]), lambda: DTensor.from_local(local, line)
