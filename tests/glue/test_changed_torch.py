@@ -1,9 +1,7 @@
 """A function of torch's that has changed turns off the features that name it, and no others."""
 
 import functools
-import inspect
 import re
-import sys
 
 import pytest
 import torch
@@ -17,6 +15,7 @@ from aot_glue import _torch_places as declared
 from aot_glue._patching import fingerprint
 from support.compiled import frames_of, paths, run_on, warm
 from support.dtensors import GRID, put
+from support.edits import put_edited_copy
 from support.programs import FAKE_MESH, ROOT, run_code
 
 X = torch.arange(4.0)
@@ -24,21 +23,7 @@ X = torch.arange(4.0)
 
 @pytest.fixture
 def edit(monkeypatch, tmp_path):
-    """Put a copy of a function in its place, with one more line."""
-
-    def edit(place, line="pass"):
-        owner, name = fingerprint.locate(place)
-        source = inspect.getsource(fingerprint.function_in(vars(owner)[name]))
-        indent = re.match(" *", source)[0]
-        path = tmp_path / f"{place.partition(':')[2]}.py"
-        path.write_text(
-            f"from __future__ import annotations\n{'if 1:' if indent else ''}\n{source}{indent}    {line}\n"
-        )
-        made = {}
-        exec(compile(path.read_text(), path, "exec"), vars(sys.modules[place.partition(":")[0]]), made)
-        monkeypatch.setattr(owner, name, made[name])
-
-    return edit
+    return functools.partial(put_edited_copy, monkeypatch, tmp_path)
 
 
 @pytest.fixture

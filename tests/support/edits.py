@@ -4,6 +4,8 @@ import ast
 import contextlib
 import inspect
 import linecache
+import re
+import sys
 import types
 
 import pytest
@@ -16,6 +18,18 @@ def python_function_at(place):
     function = inspect.unwrap(fingerprint.function_in(fingerprint.stored_at(place)) or int)
     is_function = isinstance(function, types.FunctionType) and function.__code__.co_name != "<lambda>"
     return function if is_function and function.__globals__["__name__"].startswith("torch") else None
+
+
+def put_edited_copy(monkeypatch, folder, place, line="pass"):
+    """A copy of the function, with one more line. Unlike with `edited`, its other names keep the old one."""
+    owner, name = fingerprint.locate(place)
+    source = inspect.getsource(fingerprint.function_in(vars(owner)[name]))
+    indent = re.match(" *", source)[0]
+    path = folder / f"{place.partition(':')[2]}.py"
+    path.write_text(f"from __future__ import annotations\n{'if 1:' if indent else ''}\n{source}{indent}    {line}\n")
+    made = {}
+    exec(compile(path.read_text(), path, "exec"), vars(sys.modules[place.partition(":")[0]]), made)
+    monkeypatch.setattr(owner, name, made[name])
 
 
 @contextlib.contextmanager

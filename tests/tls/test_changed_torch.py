@@ -1,9 +1,7 @@
 """A torch in which a function that the package depends on has changed is an untested one."""
 
 import functools
-import inspect
 import re
-import sys
 
 import pytest
 import torch
@@ -12,26 +10,13 @@ import compiled_autograd_tls as tls
 from compiled_autograd_tls import _torch_places as declared
 from compiled_autograd_tls._patching import fingerprint
 from support.backwards import Spy, backward
+from support.edits import put_edited_copy
 from support.programs import ROOT
 
 
 @pytest.fixture
 def edit(monkeypatch, tmp_path):
-    """Put a copy of a function in its place, with one more line."""
-
-    def edit(place, line):
-        owner, name = fingerprint.locate(place)
-        source = inspect.getsource(vars(owner)[name])
-        indent = re.match(" *", source)[0]
-        path = tmp_path / f"{place.partition(':')[2]}.py"
-        path.write_text(
-            f"from __future__ import annotations\n{'if 1:' if indent else ''}\n{source}{indent}    {line}\n"
-        )
-        made = {}
-        exec(compile(path.read_text(), path, "exec"), vars(sys.modules[place.partition(":")[0]]), made)
-        monkeypatch.setattr(owner, name, made[name])
-
-    return edit
+    return functools.partial(put_edited_copy, monkeypatch, tmp_path)
 
 
 @pytest.fixture(autouse=True)

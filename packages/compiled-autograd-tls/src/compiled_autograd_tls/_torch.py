@@ -15,7 +15,9 @@ from torch._dynamo import convert_frame, eval_frame, guards, source, symbolic_co
 from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import Node
 
-_RELEASE = ".".join(torch.__version__.split(".")[:2])
+from ._patching.fingerprint import installed_release
+
+_RELEASE = installed_release()
 
 compiled_autograd: Any = torch._dynamo.compiled_autograd
 native: Any = torch._C._dynamo.compiled_autograd
