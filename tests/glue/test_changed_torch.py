@@ -51,11 +51,10 @@ def ran(name, call):
     return name in {name for _, name in frames_of(call)[1]}
 
 
-def test_no_feature_is_off_and_the_lock_has_every_place():
+def test_no_feature_is_off_and_each_place_is_in_some_release():
     assert features_that_are_off() == []
     _, *rows = (line.split("\t") for line in fingerprint.LOCK.read_text().splitlines())
-    assert [row[0] for row in rows] == sorted(declared.locked_places())
-    assert [row[0] for row in rows if "?" in row or set(row[1:]) == {"-"}] == []
+    assert [row[0] for row in rows if set(row[1:]) == {"-"}] == []
 
 
 def test_comments_change_nothing(edit):

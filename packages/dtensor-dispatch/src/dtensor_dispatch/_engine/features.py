@@ -16,6 +16,7 @@ OPS = Feature(
     "ops",
     ops.install,
     mirrors=places(f"{_TENSOR}._dispatch", "redistribute_local_tensor")
+    + places(f"{_TENSOR}._op_schema", "_rebuild_tensor_from_dtensor_meta")
     + places(
         f"{_TENSOR}._dispatch:OpDispatcher",
         """_unwrap_to_op_info_impl _try_replicate_spec_for_scalar_tensor _propagate_op_sharding_dispatch_slow_path

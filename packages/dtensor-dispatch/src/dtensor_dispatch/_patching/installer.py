@@ -34,10 +34,11 @@ class Installer:
         """On a release that is not tested, every feature that can check itself does."""
         doubts = {}
         for feature in self.features:
-            changed = feature.changed(feature.replaces + feature.mirrors)
+            changed = feature.changed(feature.replaces + feature.mirrors)  # which spares the first step reading them
             if feature.watch is not None:
                 feature.watch.look_again()
-                changed = changed if feature.releases else feature.changed(feature.replaces)  # it watches the rest
+                if not feature.releases:  # else all its places must be those of one release
+                    changed = feature.changed(feature.replaces)  # the watch judges the mirrors, on each call
             feature.problem = describe_change(changed) if changed and not feature.check else None
             if feature.check and (changed or not is_tested):
                 doubts[feature] = describe_change(changed) if changed else "this torch is untested"

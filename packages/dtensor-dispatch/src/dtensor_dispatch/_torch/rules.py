@@ -61,7 +61,8 @@ def with_fake_arguments(schema: OpSchema, mode: FakeTensorMode) -> OpSchema:
     def fake(value: Any) -> Any:
         if isinstance(value, DTensorSpec) and (meta := value.tensor_meta):
             blank = torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="meta")
-            return mode.fake_tensor_converter.from_meta_and_device(mode, blank, torch.device(value.mesh.device_type))
+            device = torch.device(value.mesh.device_type if RELEASE >= (2, 13) else "cpu")  # as stock does
+            return mode.fake_tensor_converter.from_meta_and_device(mode, blank, device)
         return type(value)(map(fake, value)) if type(value) in (list, tuple) else value
 
     prepared, arguments = copy.copy(schema), fake(tuple(schema.args_schema))
