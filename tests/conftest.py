@@ -32,6 +32,10 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks, below the summary
+
+
 @pytest.fixture(scope="session", autouse=True)
 def quick_startup():
     """Give the interpreters that tests start our `sitecustomize`."""

@@ -51,10 +51,10 @@ def on_stock():
     # Stock breaks some ties by the hash seed. To be compared with corrected calls, it breaks them as those do.
     in_one_order = mock.patch.object(*locate(CANDIDATES), staticmethod(ties.in_one_order(getattr(*locate(CANDIDATES)))))
     try:
-        with in_one_order if corrected else contextlib.nullcontext():
+        with in_one_order if corrected is not None else contextlib.nullcontext():
             yield
     finally:
-        if corrected:
+        if corrected is not None:
             with mock.patch.object(lru, "clearers", []):
                 corrections.installer.install()
                 _clear_sharding_prop_cache()

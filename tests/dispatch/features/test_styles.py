@@ -97,7 +97,7 @@ def test_a_linear_layer_is_one_hit_with_no_python(line, parallelised, bias, styl
     x = numbers(2, 4, width).requires_grad_()
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
-            if mode is not torch.inference_mode or RELEASE > (2, 11):  # which cannot view a parameter in that mode
+            if mode is not torch.inference_mode or RELEASE > (2, 12):  # before, stock raises in that mode
                 with on_stock():  # in each mode, since torch may choose other collectives, which have no peers here
                     expected = layer(x).tolist()
                 assert_same_as_stock(lambda: step(layer, x))
