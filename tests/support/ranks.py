@@ -22,10 +22,11 @@ TIMEOUT = 300
 GROUP_TIMEOUT = datetime.timedelta(seconds=TIMEOUT)
 
 # Or each rank would import these. None of them starts CUDA's driver, which a fork could not use.
-_PRELOADED = ["_dynamo", "_functorch.aot_autograd", "_inductor.scheduler", "distributed.fsdp", "distributed.pipelining"]
-_PRELOADED += [f"distributed.tensor.{name}" for name in ("debug", "experimental", "parallel")]
+PRELOADED = ["torch._dynamo", "torch._functorch.aot_autograd", "pytest", "hypothesis", "warm_up"]
+PRELOADED += [f"torch.distributed.{name}" for name in ("fsdp", "pipelining", "tensor.debug", "tensor.experimental")]
 # What any first compilation imports. These may ask the driver about devices.
-_PRELOADED_WITHOUT_CUDA = ["_dynamo.repro.after_dynamo", "_inductor.compile_fx", "_inductor.lowering", "export._trace"]
+_PRELOADED_WITHOUT_CUDA = [f"torch._inductor.{name}" for name in ("compile_fx", "lowering", "scheduler")]
+_PRELOADED_WITHOUT_CUDA += ["torch._dynamo.repro.after_dynamo", "torch.export._trace"]
 
 
 @functools.cache
@@ -33,9 +34,8 @@ def forks():
     """The multiprocessing context whose processes start with torch imported, and unchanged by us."""
     import torch
 
-    names = _PRELOADED if torch.cuda.is_available() else _PRELOADED + _PRELOADED_WITHOUT_CUDA
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["pytest", *(f"torch.{name}" for name in names), "hypothesis", "warm_fingerprints"])
+    context.set_forkserver_preload(PRELOADED if torch.cuda.is_available() else PRELOADED + _PRELOADED_WITHOUT_CUDA)
     return context
 
 
