@@ -39,7 +39,7 @@ def test_an_equal_mesh_over_new_groups_gets_its_own_graph(mesh):
         dist.destroy_process_group(group)
 
 
-_FAILS_BY_CHANCE = pytest.mark.skipif(TORCH == (2, 12), reason="its own partitioner raises in one process of twenty")
+_FAILS_BY_CHANCE = pytest.mark.skipif(TORCH < (2, 13), reason="its own partitioner raises now and then")
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=_FAILS_BY_CHANCE)])

@@ -318,6 +318,8 @@ def test_the_flag_is_traced_and_guarded_and_a_forward_with_hooks_is_shared():
         (flagged(x) + hooked(x)).backward()
         return x.grad.item()
 
+    if torch.__version__ < "2.13":  # which refuses to call a compiled function while another thread compiles
+        run()
     for _ in range(2):
         with tls.enable(torch.compile(backend="eager")):
             assert (run(), *concurrently(run, tls.inherit(run))) == (7, 8, 7)

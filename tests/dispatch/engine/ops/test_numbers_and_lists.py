@@ -89,7 +89,7 @@ def test_clipping_and_adamw_match_stock(mesh, options):
     assert not dtensor_dispatch.stats().fallbacks
 
 
-@pytest.mark.parametrize("dim", [0, -1])
+@pytest.mark.parametrize("dim", [0, -1 if RELEASE > (2, 11) else 2])  # 2.11 misreads -1, and is corrected
 def test_a_long_stack_matches_stock_for_any_mix(line, dim):
     choices = [put(GRID, line, p) for p in (Replicate(), Shard(0), Shard(1), Partial(), Partial("max"))]
     stacks = [[first, second] * 4 + [third] for first, second, third in itertools.permutations(choices, 3)]
