@@ -36,6 +36,7 @@ def empty_cache():
 
 def test_a_collection_runs_no_python_of_ours(fake_world):
     """In a callback, a signal's handler could run, and Python would print its exception and carry on."""
+    gc.collect()  # what other tests have left
     group = dist.new_group([2, 3])
     mesh = dist.DeviceMesh.from_group(group, "cpu")
     DTensor.from_local(torch.ones(13, 17), mesh, [Shard(0)]).neg()
