@@ -42,6 +42,10 @@ def assign_middle_rows(x, rows):
     x[1:3] = rows
 
 
+def assign_data(x, other):
+    x.data = other
+
+
 def look_up_twice(table, first, second):
     return F.embedding(first, table), F.embedding(second, table)
 
@@ -273,6 +277,29 @@ FAULTS = {
         Kind.SPLIT, torch.amax, [(grid(3, 5), COLUMNS)], differentiate=True, versions=before("2.16")
     ),
     "an identity matrix": Fault(Kind.SPLIT, torch.nn.init.eye_, [(grid(5, 4), COLUMNS)], versions=before("2.14")),
+    "a linear layer over an image that is sharded twice": Fault(
+        Kind.RESHAPE,
+        F.linear,
+        [(grid(2, 4, 4, 3), COLUMNS, COLUMNS), (grid(5, 3), WHOLE, WHOLE)],
+        differentiate=True,
+        mesh_shape=(2, 2),
+        versions=since("2.12"),
+        compiles=False,
+    ),
+    "regrouping folded tokens": Fault(
+        Kind.RESHAPE,
+        lambda x: x.view(12, 2).view(2, 6, 2),
+        [(grid(3, 4, 2), COLUMNS)],
+        versions=since("2.12"),
+        compiles=False,
+    ),
+    "new data": Fault(Kind.ASSIGNED_DATA, assign_data, [(grid(4, 2), ROWS), (grid(3, 4).double(), COLUMNS)]),
+    "scaling a gradient by frequency": Fault(
+        Kind.SPLIT,
+        lambda table, indices: F.embedding(indices, table, scale_grad_by_freq=True),
+        [(grid(6, 2), WHOLE), (integers(1, 4, 1, 1), ROWS)],
+        differentiate=True,
+    ),
     "a kept dimension": Fault(Kind.SPLIT, lambda x: x.logsumexp(0, True), [(grid(3, 4), COLUMNS)]),
     "a running sum along the last dimension": Fault(
         Kind.SPLIT, lambda x: x.cumsum(-1), [(grid(2, 4), COLUMNS)], versions=before("2.14")

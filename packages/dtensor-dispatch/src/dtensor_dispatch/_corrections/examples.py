@@ -128,3 +128,14 @@ def running_sum(put: Put) -> Any:
 
 def gather(put: Put) -> Any:
     return _whole(put([[1.0], [2.0]], _ROWS).gather(1, put([[0]], _ROWS))) == [[1], [2]]
+
+
+def regroup(put: Put) -> Any:
+    if _torch.RELEASE < (2, 12):  # which refuses to flatten a dimension that is sharded inside another
+        return True
+    return _whole(put([[1], [2], [3]], _COLUMNS).view(6).view(1, 2, 3)) == [[[1, 1, 2], [2, 3, 3]]]
+
+
+def assign_data(put: Put) -> Any:
+    (rows := put([1.0], _ROWS)).data = put([2.0, 3.0])
+    return _whole(rows) == [2, 3]

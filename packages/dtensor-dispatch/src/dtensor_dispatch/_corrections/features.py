@@ -8,6 +8,7 @@ from .._patching.fingerprint import places
 from .._patching.patches import Patches
 from .._torch import decisions
 from . import (
+    assignments,
     convolutions,
     empty_shards,
     examples,
@@ -144,6 +145,8 @@ FEATURES = [
     ),
     _correction(Kind.PARTIAL_NUMBER, examples.read_share, upstream=166638),
     _correction(Kind.SPLIT, examples.running_sum),
+    _correction(Kind.RESHAPE, examples.regroup),
+    _correction(Kind.ASSIGNED_DATA, examples.assign_data, install=assignments.install, also="`DTensor.data`"),
     _correction(Kind.TIE, **_wrapping(CANDIDATES, ties.in_one_order)),
     _correction(Kind.MISFIT, examples.gather),
 ]

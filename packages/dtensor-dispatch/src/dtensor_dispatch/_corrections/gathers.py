@@ -34,6 +34,8 @@ def merging_soundly(merge: Callable[..., list[Any]]) -> Callable[..., list[Any]]
 
 def _is_cut_alike(change: Any, counts: list[int]) -> bool:
     """The ranks of the merged collective all have the same `logical_shape`, so they agree on this."""
+    if len(counts) > 1 and any(isinstance(one, _torch.StridedShard) for one in change.src_dst_placements):
+        return False  # torch merges these, and then asserts that it has not
     dim = sharded_dim(change.src_dst_placements[0])
     if dim is None or len(counts) == 1 or change.logical_shape[dim] % math.prod(counts) == 0:
         return True

@@ -26,6 +26,8 @@ class Kind(enum.Enum):
     SPLIT = "a dimension that is sharded where the op needs all of it"
     DIVIDED_INTEGER = "an integer that is divided among the ranks"
     MISFIT = "shards that do not fit the op's other sizes"
+    RESHAPE = "a reshape whose placement puts values in the wrong positions"
+    ASSIGNED_DATA = "an assignment to `data` that keeps the old values"
     TIE = "a tie that each rank breaks by its own hash seed"
 
     @property

@@ -54,6 +54,12 @@ def kept_dims(decision: Decision) -> Remedy:
     return Restated(kinds.Kind.SPLIT, "keepdim", True, as_keyword=True)
 
 
+def counted_on_each_rank(decision: Decision) -> Remedy:
+    """With `scale_grad_by_freq`, each rank would divide by how often an index is among its own."""
+    found = [dim for dim in decision.mesh_dims() if sharded_dim(decision.used[1].placements[dim]) is not None]
+    return Replicated(kinds.Kind.SPLIT, found) if found and decision.argument("scale_grad_by_freq") else None
+
+
 def pooled_across_ranks(decision: Decision) -> Remedy:
     """Some rules take the second dimension for the channels, even when there is no batch."""
     [count] = re.findall(r"pool([123])d", decision.name)

@@ -24,6 +24,7 @@ from . import RELEASE, DeviceMesh, DTensor, DTensorSpec, OpSchema, c10d, dispatc
 # They say which arguments, beside the operands, are in the key of an op's cached decision.
 KEY_TABLES = (propagator.op_to_schema_info, propagator.op_to_schema_info_for_single_dim_strategy)
 handlers: dict[Any, Callable[..., Any]] = dispatcher._custom_op_handlers
+DATA: Any = vars(torch._C.TensorBase)["data"]
 _members: "weakref.WeakKeyDictionary[DeviceMesh, tuple[int, ...]]" = weakref.WeakKeyDictionary()
 
 
@@ -102,6 +103,10 @@ def resize_out(out: DTensor, local: torch.Tensor, spec: DTensorSpec) -> None:
 
 def set_spec(tensor: DTensor, spec: DTensorSpec) -> None:
     tensor._spec = spec
+
+
+def set_contents(tensor: DTensor, local: torch.Tensor, spec: DTensorSpec) -> None:
+    tensor._local_tensor, tensor._spec = local, spec
 
 
 def reshape_wrapper(tensor: DTensor, spec: DTensorSpec) -> None:

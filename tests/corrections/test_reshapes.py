@@ -1,0 +1,129 @@
+"""Chains of reshapes, through strided shards and dimensions that are sharded twice."""
+
+import collections
+import functools
+import math
+import os
+import random
+
+import pytest
+import torch
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import dtensor_dispatch
+from dtensor_dispatch._corrections import kinds, reshapes
+from support.dtensors import RELEASE, collectives, on_stock, put
+from support.lockstep import Lockstep
+from support.ranks import on_ranks
+from support.truth import Verdict, judge
+
+ROUNDS = int(os.environ.get("SHAPE_ROUNDS", "1"))
+makes_strided_shards = pytest.mark.skipif(RELEASE < (2, 12), reason="its views refuse to make strided shards")
+
+
+def regrouped(chance, factors):
+    """A shape with these factors, in any order."""
+    shape = []
+    for factor in chance.sample(factors, len(factors)):
+        shape += [shape.pop() * factor if shape and chance.random() < 0.5 else factor]
+    return shape
+
+
+def random_spec(chance, mesh, shape):
+    placements = [
+        chance.choice([Shard(dim), _StridedShard(dim, split_factor=chance.choice([2, 3, 4]))])
+        for dim in chance.choices(range(len(shape)), k=mesh.ndim)
+    ]
+    meta = TensorMeta(torch.Size(shape), torch.empty(shape).stride(), torch.float32)
+    return DTensorSpec(mesh, tuple(placements), meta, use_strided_shard_as_shard_order=False)
+
+
+def indices_held(spec, coordinate):
+    held = torch.arange(math.prod(spec.shape)).view(spec.shape)
+    for placement, count, rank in zip(spec.placements, spec.mesh.shape, coordinate, strict=True):
+        held = placement._split_tensor(held, count, with_padding=False)[0][rank]
+    return held.flatten().tolist()
+
+
+@makes_strided_shards
+def test_the_check_agrees_with_the_indices_that_torch_gives_each_rank(line, square):
+    chance, counts = random.Random(0), collections.Counter()
+    for _ in range(600 * ROUNDS):
+        mesh, factors = chance.choice([line, square]), chance.choices([2, 2, 2, 3, 4], k=chance.randint(2, 4))
+        specs = [random_spec(chance, mesh, regrouped(chance, factors)) for _ in range(2)]
+        ranks = torch.ones(mesh.shape).nonzero().tolist()
+        is_right = all(indices_held(specs[0], rank) == indices_held(specs[1], rank) for rank in ranks)
+        assert is_right == (not reshapes.misplaced_along(*specs)), specs
+        counts[is_right] += 1
+    assert min(counts.values()) > 30 and len(counts) == 2, counts
+
+
+def reshaped(x, shapes):
+    return functools.reduce(torch.Tensor.view, shapes, x)
+
+
+def with_gradient(x, shapes):
+    result = reshaped(x.requires_grad_(), shapes)
+    return torch.autograd.grad(result, x, result.detach().cos())[0]
+
+
+def written_through(x, shapes):
+    reshaped(x, shapes).mul_(3)
+    return x
+
+
+def outcome(lockstep, use, whole, mesh, placements, shapes):
+    def call():
+        with collectives() as issued:
+            result = use(put(whole, mesh, *placements), shapes)
+        seen.extend([result.placements, issued])
+        return result
+
+    seen = []
+    return judge(lockstep, call, use(whole.clone(), shapes))[0], seen
+
+
+@makes_strided_shards
+@on_ranks((2,), (2, 2))
+def test_random_chains_are_never_wrong_and_keep_what_stock_gets_right(mesh):
+    dtensor_dispatch.enable(strict=True)
+    chance, counts = random.Random(mesh.size()), collections.Counter()
+    with Lockstep().watching() as lockstep:
+        for _ in range(20 * ROUNDS):
+            shape = chance.choices([2, 3, 4, 4], k=3)
+            placements = chance.choices([Shard(0), Shard(1), Shard(1), Shard(2), Replicate()], k=mesh.ndim)
+            shapes = [[-1], chance.choice([shape, regrouped(chance, shape)])]
+            use = chance.choice([reshaped, reshaped, with_gradient, written_through])
+            case = lockstep, use, torch.randn(shape), mesh, placements, shapes
+            with on_stock():
+                stock = outcome(*case)
+            for ours in (outcome(*case), outcome(*case)):
+                assert ours == stock if stock[0] is Verdict.RIGHT else ours[0] <= Verdict.RAISES, (
+                    use,
+                    shape,
+                    placements,
+                    shapes,
+                    ours,
+                    stock,
+                )
+            counts[stock[0], ours[0]] += 1
+    if mesh.get_rank() == 0:
+        print({(stock.name, ours.name): count for (stock, ours), count in counts.items()})
+    assert (
+        counts[Verdict.RIGHT, Verdict.RIGHT]
+        and counts[Verdict.WRONG, Verdict.RIGHT] + counts[Verdict.RAISES, Verdict.RIGHT]
+    ), counts
+
+
+@makes_strided_shards
+def test_a_right_reshape_is_planned_once_for_all_lengths(square):
+    def fold(length):
+        x = put(torch.ones(4, length, 3), square, Shard(0), Shard(1))
+        dtensor_dispatch.reset_stats()
+        return x.view(-1, 3).view(4, length, 3)
+
+    with dtensor_dispatch.enabled(strict=True):
+        fold(10), fold(14)
+        assert dtensor_dispatch.stats().resized == 2 and not kinds.applied
