@@ -300,6 +300,12 @@ FAULTS = {
         [(grid(6, 2), WHOLE), (integers(1, 4, 1, 1), ROWS)],
         differentiate=True,
     ),
+    "frequencies in a batch that torch chooses to shard": Fault(
+        Kind.SPLIT,
+        lambda gradient, indices: torch.ops.aten.embedding_dense_backward(gradient, indices, 3, -1, True),
+        [(grid(4, 4, 6), Shard(2), WHOLE), (torch.arange(16).view(4, 4) ** 2 % 3, ROWS, WHOLE)],
+        mesh_shape=(2, 2),
+    ),
     "a kept dimension": Fault(Kind.SPLIT, lambda x: x.logsumexp(0, True), [(grid(3, 4), COLUMNS)]),
     "a running sum along the last dimension": Fault(
         Kind.SPLIT, lambda x: x.cumsum(-1), [(grid(2, 4), COLUMNS)], versions=before("2.14")

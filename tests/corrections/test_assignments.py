@@ -85,9 +85,50 @@ def test_a_model_is_cast_and_trained_by_assignment(mesh):
         torch.testing.assert_close(train_by_assignment(shard(copy.deepcopy(plain), mesh)), expected)
 
 
-def test_fsdp_refuses_data_in_another_layout(line, on):
+def test_fsdp_refuses_another_shape_and_a_late_cast(line, on):
     weight = (layer := fully_shard(nn.Linear(4, 4), mesh=line)).weight
+    layer(GRID), layer.reshard()
     before = describe(weight)
-    with pytest.raises(ValueError, match="FSDP2 manages this parameter"):
-        weight.data = put(GRID, line, Replicate())
+    for data, words in [(put(GRID[:2], line, Shard(0)), "its shape"), (weight.detach().double(), "its dtype")]:
+        with pytest.raises(ValueError, match=words):
+            weight.data = data
     assert describe(layer.weight) == before
+
+
+@on_ranks(2)
+def test_a_padded_parameter_of_fsdp_is_alike_on_all_ranks(mesh):
+    dtensor_dispatch.enable(strict=True)
+    weight = (layer := fully_shard(nn.Linear(4, 3, bias=False), mesh=mesh)).weight
+    weight.data = (new := put(GRID[:3], mesh, Shard(0)))
+    new.zero_()
+    saved = layer.state_dict()
+    weight.data -= 1
+    assert_equals_plain(saved["weight"], GRID[:3] - 1)
+    weight.data = put(GRID[1:], mesh, Replicate())
+    assert weight.placements == (Shard(0),)
+    torch.testing.assert_close(layer(torch.eye(4)), GRID[1:].t())
+
+
+@on_ranks(2, 2)
+def test_a_gathered_parameter_stays_in_fsdps_memory(mesh):
+    def clamp(module, _):
+        module.weight.data = module.weight.data.clamp(-100, 100)
+
+    def train(model):
+        model[0].register_forward_pre_hook(clamp)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            (loss := model(GRID.sin()).square().sum()).backward()
+            optimizer.step(), optimizer.zero_grad()
+        return loss
+
+    dtensor_dispatch.enable(strict=True)
+    plain = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
+    sharded = with_fsdp(with_styles(copy.deepcopy(plain), mesh["tp"]), mesh["dp"])
+    torch.testing.assert_close(train(sharded), train(plain))
+
+
+def test_async_data_is_waited_for(line, on):
+    weight = put(GRID, line, Replicate())
+    weight.data = put(GRID, line, Shard(0)).redistribute(placements=[Replicate()], async_op=True)
+    assert type(copy.deepcopy(weight).to_local()) is torch.Tensor

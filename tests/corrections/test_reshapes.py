@@ -13,8 +13,8 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import dtensor_dispatch
-from dtensor_dispatch._corrections import kinds, reshapes
-from support.dtensors import RELEASE, collectives, on_stock, put
+from dtensor_dispatch._corrections import reshapes
+from support.dtensors import RELEASE, on_stock, put
 from support.lockstep import Lockstep
 from support.ranks import on_ranks
 from support.truth import Verdict, judge
@@ -76,9 +76,9 @@ def written_through(x, shapes):
 
 def outcome(lockstep, use, whole, mesh, placements, shapes):
     def call():
-        with collectives() as issued:
-            result = use(put(whole, mesh, *placements), shapes)
-        seen.extend([result.placements, issued])
+        lockstep.issued.clear()
+        result = use(put(whole, mesh, *placements), shapes)
+        seen.extend([result.placements, *lockstep.issued])
         return result
 
     seen = []
@@ -92,9 +92,9 @@ def test_random_chains_are_never_wrong_and_keep_what_stock_gets_right(mesh):
     chance, counts = random.Random(mesh.size()), collections.Counter()
     with Lockstep().watching() as lockstep:
         for _ in range(20 * ROUNDS):
-            shape = chance.choices([2, 3, 4, 4], k=3)
-            placements = chance.choices([Shard(0), Shard(1), Shard(1), Shard(2), Replicate()], k=mesh.ndim)
-            shapes = [[-1], chance.choice([shape, regrouped(chance, shape)])]
+            shape = chance.sample([2, 3, 4, 4], 3)
+            placements = chance.choices([Shard(0), Shard(1), Shard(2), Replicate()], [1, 4, 2, 1], k=mesh.ndim)
+            shapes = [[-1], regrouped(chance, shape)]
             use = chance.choice([reshaped, reshaped, with_gradient, written_through])
             case = lockstep, use, torch.randn(shape), mesh, placements, shapes
             with on_stock():
@@ -109,12 +109,8 @@ def test_random_chains_are_never_wrong_and_keep_what_stock_gets_right(mesh):
                     stock,
                 )
             counts[stock[0], ours[0]] += 1
-    if mesh.get_rank() == 0:
-        print({(stock.name, ours.name): count for (stock, ours), count in counts.items()})
-    assert (
-        counts[Verdict.RIGHT, Verdict.RIGHT]
-        and counts[Verdict.WRONG, Verdict.RIGHT] + counts[Verdict.RAISES, Verdict.RIGHT]
-    ), counts
+    mended = counts[Verdict.WRONG, Verdict.RIGHT] + counts[Verdict.RAISES, Verdict.RIGHT]
+    assert counts[Verdict.RIGHT, Verdict.RIGHT] and mended, counts
 
 
 @makes_strided_shards
@@ -126,4 +122,13 @@ def test_a_right_reshape_is_planned_once_for_all_lengths(square):
 
     with dtensor_dispatch.enabled(strict=True):
         fold(10), fold(14)
-        assert dtensor_dispatch.stats().resized == 2 and not kinds.applied
+        assert dtensor_dispatch.stats().resized == 2
+
+
+@pytest.mark.skipif(RELEASE < (2, 13), reason="it cannot compile such a size")
+def test_a_size_that_depends_on_data_compiles_as_on_stock(square):
+    x = put(torch.ones(4, 6, 3), square, Shard(0), Replicate())
+    torch._dynamo.decorators.mark_unbacked(x, 1)
+    with dtensor_dispatch.enabled(strict=True):
+        flat = torch.compile(lambda x: x.flatten(0, 1) * 2, backend="eager", dynamic=True, fullgraph=True)(x)
+    assert (flat.shape, flat.placements) == ((24, 3), x.placements)

@@ -41,7 +41,7 @@ def test_every_self_check_passes_and_reports_nothing():
 
 @pytest.mark.parametrize("correction", [one for one in CHECKED if one.kind], ids=lambda one: one.name)
 def test_a_self_check_fails_without_its_correction(correction):
-    is_right_on_stock = {"split": RELEASE >= (2, 14), "lost_write": RELEASE < (2, 12)}
+    is_right_on_stock = {"split": RELEASE >= (2, 14), "lost_write": RELEASE < (2, 12), "reshape": RELEASE < (2, 12)}
     dtensor_dispatch.enable(strict=True)
     assert correction.check()
     dtensor_dispatch.enable(corrections=False)

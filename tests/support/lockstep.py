@@ -23,6 +23,7 @@ class Lockstep:
     def __init__(self):
         self._group = dist.new_group()
         self.is_broken = False
+        self.issued = []  # each collective's name, ranks and bytes
         self.is_talking = False  # a timer must not interrupt then, which would leave the ranks a collective apart
 
     @contextlib.contextmanager
@@ -41,6 +42,7 @@ class Lockstep:
             return found.tolist()
 
     def meet(self, place, peers=(), size=0):
+        self.issued.append((place, peers, size))
         if not self.is_broken:
             said = self.share(*(zlib.crc32(repr(fact).encode()) for fact in (place, peers)), size)
             places, groups, sizes = ({tuple(row[:length]) for row in said} for length in (1, 2, 3))

@@ -68,7 +68,7 @@ def within(box: Box, reach: Reach | None) -> Box:
 
 def overlaps(copy: DTensorSpec, base: DTensorSpec) -> Overlaps | None:
     """None unless every rank's copy is sure to hold all of its base."""
-    specs = [without_partials(copy), without_partials(base)]
+    specs = [_without_partials(copy), _without_partials(base)]
     fewer, more = (
         {dim: [(at, spec.layout.placements[at]) for at in mesh_dims] for dim, mesh_dims in spec.layout.shard_order}
         for spec in specs
@@ -81,7 +81,7 @@ def overlaps(copy: DTensorSpec, base: DTensorSpec) -> Overlaps | None:
 
 def own_runs(spec: DTensorSpec) -> tuple[tuple[Run, ...], ...]:
     """For each dimension, the global indices that this rank holds."""
-    return local_runs(without_partials(spec), spec.mesh.get_coordinate() or ())
+    return local_runs(_without_partials(spec), spec.mesh.get_coordinate() or ())
 
 
 def shared_runs(left: Sequence[Run], right: Sequence[Run]) -> Iterator[tuple[int, int, int]]:
@@ -110,7 +110,7 @@ def _with_starts(runs: Sequence[Run]) -> list[tuple[Run, int]]:
     return list(zip(runs, itertools.accumulate((run.length for run in runs), initial=0), strict=False))
 
 
-def without_partials(spec: DTensorSpec) -> Spec:
+def _without_partials(spec: DTensorSpec) -> Spec:
     return bridge.spec_from_torch(
         replicated(spec, [dim for dim, one in enumerate(spec.placements) if one.is_partial()])
     )

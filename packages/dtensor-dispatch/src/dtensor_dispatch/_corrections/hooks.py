@@ -91,6 +91,8 @@ def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
             return _with_remedy(sharding, handled)
         if isinstance(remedy, Replicated):
             asked = decisions.with_specs(schema, list(_operands_for(decision, remedy)))
+            if asked == schema:  # it was torch that chose to shard them there, to suit another mesh dimension
+                asked = decisions.with_specs(schema, [replicated(one, range(one.mesh.ndim)) for one in decision.given])
             kinds.note(remedy.kind, schema.op)
             sharding = stock(propagator, asked) if asked == schema else decide(propagator, asked)
             decision = Decision(schema, decisions.redistributing(sharding, schema, asked))

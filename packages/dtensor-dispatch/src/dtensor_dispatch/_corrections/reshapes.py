@@ -9,12 +9,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._core import Spec, local_runs
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from .._core import Spec, bridge, local_runs
 from .._engine import scope
-from .._torch import DTensorSpec
-from . import boxes
+from .._torch import DTensorSpec, StridedShard
 from .decisions import Decision, Remedy, Replicated
 from .kinds import Kind
+from .shares import replicated
 from .sizes import holds, sharded_dim
 
 
@@ -39,8 +41,11 @@ def misplaced_along(source: DTensorSpec, result: DTensorSpec) -> list[int]:
     """The mesh dimensions along which some element may change hands. There are none exactly if none does."""
     before, after = _owners(source), _owners(result)
     doubts = [dim for dim in range(source.mesh.ndim) if not _are_same(before.get(dim), after.get(dim))]
-    if doubts:
-        scope.depend_on_sizes()
+    if not doubts:
+        return []
+    scope.depend_on_sizes()
+    if free_unbacked_symbols(source.shape):  # which prove nothing, so torch is trusted with ordinary shards
+        return doubts if any(isinstance(one, StridedShard) for one in source.placements) else []
     is_unsure = any(dim in side and side[dim].uneven for dim in doubts for side in (before, after))
     return [] if is_unsure and _hold_the_same(source, result) else doubts
 
@@ -88,10 +93,15 @@ def _along(size: int, step: int, cuts: list[tuple[int, int, int]]) -> dict[int, 
 
 def _hold_the_same(*specs: DTensorSpec) -> bool:
     """The slow way, by listing every rank's indices. A graph is then specialised to these sizes."""
-    left, right = map(boxes.without_partials, specs)
+    left, right = map(_with_numbers, specs)
     ranks = itertools.product(*map(range, left.layout.mesh.shape))
     pairs = (itertools.zip_longest(_flat_runs(left, rank), _flat_runs(right, rank)) for rank in ranks)
     return all(one == other for one, other in itertools.chain.from_iterable(pairs))
+
+
+def _with_numbers(spec: DTensorSpec) -> Spec:
+    shards = replicated(spec, [dim for dim, one in enumerate(spec.placements) if one.is_partial()])
+    return Spec(bridge.layout_from_torch(shards), map(int, spec.shape), [0] * spec.ndim, "bool")
 
 
 def _flat_runs(spec: Spec, coordinate: tuple[int, ...]) -> Iterator[tuple[int, int]]:

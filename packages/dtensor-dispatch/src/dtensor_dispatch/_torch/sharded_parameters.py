@@ -7,14 +7,25 @@ from torch.distributed._composable_state import _module_state_mapping
 
 
 def owner_of(tensor: torch.Tensor) -> Any:
-    """FSDP2's record of this sharded parameter, or None."""
-    if isinstance(tensor, torch.nn.Parameter):
-        for state in [reference() for reference in _module_state_mapping.values()]:
-            for group in getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]:
-                for record in group.fsdp_params if group else ():
-                    if record.sharded_param is tensor:
-                        return record
+    """FSDP2's record of this parameter, be it sharded or gathered, or None."""
+    for state in [reference() for reference in _module_state_mapping.values()]:
+        for group in getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]:
+            for record in group.fsdp_params if group else ():
+                if (
+                    record.sharded_param is tensor
+                    or getattr(record, "_unsharded_param", None) is tensor
+                    or getattr(record, "_sharded_post_forward_param", None) is tensor
+                ):
+                    return record
     return None
+
+
+def is_sharded(record: Any, tensor: torch.Tensor) -> bool:
+    return tensor is record.sharded_param
+
+
+def was_gathered(record: Any) -> bool:
+    return bool(record.all_gather_outputs)
 
 
 def adopt_local_tensor(record: Any) -> None:
