@@ -145,8 +145,10 @@ FEATURES = [
     ),
     _correction(Kind.PARTIAL_NUMBER, examples.read_share, upstream=166638),
     _correction(Kind.SPLIT, examples.running_sum),
-    _correction(Kind.RESHAPE, examples.regroup),
-    _correction(Kind.ASSIGNED_DATA, examples.assign_data, install=assignments.install, also="`DTensor.data`"),
+    _correction(Kind.RESHAPE, examples.regroup, upstream=186282),
+    _correction(
+        Kind.ASSIGNED_DATA, examples.assign_data, install=assignments.install, also="`DTensor.data`", upstream=157391
+    ),
     _correction(Kind.TIE, **_wrapping(CANDIDATES, ties.in_one_order)),
     _correction(Kind.MISFIT, examples.gather),
 ]

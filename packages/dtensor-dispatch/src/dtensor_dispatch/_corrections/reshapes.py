@@ -59,7 +59,7 @@ def _are_same(left: _Owner | None, right: _Owner | None) -> bool:
 
 def _owners(spec: DTensorSpec) -> dict[int, _Owner]:
     """By mesh dimension."""
-    found = {}
+    found: dict[int, _Owner] = {}
     for dim, mesh_dims in spec.shard_order or spec.compute_default_shard_order(spec.placements):
         cuts = [(at, spec.mesh.size(at), getattr(spec.placements[at], "split_factor", 1)) for at in mesh_dims]
         cuts = [cut for cut in cuts if cut[1] > 1]
@@ -114,7 +114,7 @@ def _flat_runs(spec: Spec, coordinate: tuple[int, ...]) -> Iterator[tuple[int, i
         return
     outer = ([index for run in held for index in range(run.start, sum(run))] for held in runs[:last])
     start = stop = 0
-    for *indices, run in itertools.product(*outer, runs[last]):
+    for indices, run in ((indices, run) for indices in itertools.product(*outer) for run in runs[last]):
         first = sum(index * step for index, step in zip((*indices, run.start), steps, strict=True))
         if first != stop:
             yield from [(start, stop)] * (start < stop)
