@@ -82,7 +82,10 @@ def test_a_vector_times_a_matrix_gives_what_plain_tensors_give(line):
 
 @on_ranks((2,), (3,), (2, 2))
 def test_random_layouts_strides_and_gradients_match_stock(mesh):
-    dtensor_dispatch.enable(strict=True, corrections=RELEASE > (2, 11))  # there, they run a norm that stock refuses
+    # Corrections run calls that stock refuses: views that raise on some ranks, and on 2.11, a norm.
+    dtensor_dispatch.enable(
+        strict=True, **{"skip_corrections": "reshape"} if RELEASE > (2, 11) else {"corrections": False}
+    )
     chance, compared, whole = random.Random(mesh.size()), 0, 0
 
     def anywhere(shape, seed):
