@@ -145,9 +145,6 @@ def check_sample(call, sample, tensors, some_layouts, mesh, lockstep, has_values
             with dtensor_dispatch.enabled(corrections=False):
                 if verdict_on(layouts)[0] in (Verdict.RIGHT, Verdict.WRONG):
                     verdict, seen = Verdict.WRONG, f"stock does not raise {seen}"
-        if verdict is Verdict.WARNS_AND_STRANDS:  # a warning goes with stock's behaviour, but never with a new hang
-            with dtensor_dispatch.enabled(corrections=False):
-                verdict = Verdict.WARNS if verdict_on(layouts)[0] is Verdict.STRANDS else Verdict.STRANDS
         shapes = [(*x.shape, "".join(map(str, layout))) for x, layout in zip(tensors, layouts, strict=True)]
         others = [x for x in (*sample.args, *sample.kwargs.items()) if not tensors_in(x)]
         seen = GAVE_UP if verdict is Verdict.TOO_SLOW else " ".join(str(seen).split())[:200]

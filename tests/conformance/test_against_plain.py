@@ -1,4 +1,4 @@
-"""Every call is right, warns, or raises on every rank."""
+"""Every call is right, or raises on every rank."""
 
 import os
 import random

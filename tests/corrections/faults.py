@@ -6,7 +6,9 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import local_map
+from torch.distributed.tensor.parallel import loss_parallel
 
 from conformance.stock_faults import ALL, before, since
 from dtensor_dispatch._corrections.kinds import Kind
@@ -22,7 +24,7 @@ class Fault(NamedTuple):
     differentiate: bool = False  # by the first operand
     versions: tuple[str, ...] = ALL
     mesh_shape: tuple[int, ...] = (2,)
-    warns: bool = False
+    refusal: str = ""  # words of our error, where there is no right answer
     compiles: bool = True
 
 
@@ -78,7 +80,80 @@ def gradient_of_last_columns(x, gradient):
     return torch.autograd.grad(x.requires_grad_().narrow(-1, 1, 4), x, gradient)
 
 
+def gradient_of_entropy(logits):
+    with loss_parallel():
+        log_p = logits.requires_grad_().log_softmax(1)
+        return torch.autograd.grad((log_p.exp() * log_p).sum(), logits)
+
+
+def unscale(*gradients):
+    found = torch.zeros(1)
+    torch._amp_foreach_non_finite_check_and_unscale_(list(gradients), found, torch.ones(1))
+    return found
+
+
+def compare_on_slices(x, y):
+    """Each row of the mesh compares its own rows."""
+    if not isinstance(x, DTensor):
+        return torch.equal(*(one[torch.distributed.get_rank() // 2] for one in (x, y)))
+    return torch.equal(*(DTensor.from_local(one.to_local(), one.device_mesh["tp"], [COLUMNS]) for one in (x, y)))
+
+
+def distribute_as_sum(x):
+    return distribute_tensor(x.to_local(), x.device_mesh, [SUM]) if isinstance(x, DTensor) else x
+
+
+def threes_as_sum(x):
+    if not isinstance(x, DTensor):
+        return torch.full(x.shape, 3.0)
+    return torch.distributed.tensor.full(x.shape, 3.0, device_mesh=x.device_mesh, placements=[SUM])
+
+
+def with_nans(x):
+    return x.diagonal_scatter(torch.full([min(x.shape)], torch.nan))
+
+
 FAULTS = {
+    "an entropy under loss_parallel": Fault(
+        Kind.LOSS_PARALLEL, gradient_of_entropy, [(grid(3, 5), COLUMNS)], compiles=False
+    ),
+    "fewer classes than ranks": Fault(
+        Kind.EMPTY_SHARD,
+        gradient_of_entropy,
+        [(grid(3, 2), COLUMNS)],
+        mesh_shape=(3,),
+        refusal="a class on every rank",
+        compiles=False,
+    ),
+    "a maximum of NaNs": Fault(Kind.LOST_NAN, lambda x: x.amax(0).sin(), [(with_nans(grid(2, 3)), ROWS)]),
+    "replacing the NaNs of maxima": Fault(
+        Kind.PARTIAL, lambda x: x.amax(0).nan_to_num(-9), [(with_nans(grid(2, 3)), ROWS)], versions=ALL[1:5]
+    ),
+    "an overflow in a later gradient": Fault(
+        Kind.FLAG, unscale, [(grid(2), WHOLE), (torch.tensor([1.0, torch.inf]), ROWS)], compiles=False
+    ),
+    "comparing on slices of a mesh": Fault(
+        Kind.FLAG,
+        compare_on_slices,
+        [(grid(2, 2), ROWS, COLUMNS), (grid(2, 2) * torch.tensor([[1], [2]]), ROWS, COLUMNS)],
+        mesh_shape=(2, 2),
+        compiles=False,
+    ),
+    "distributing integers": Fault(Kind.DIVIDED_INTEGER, distribute_as_sum, [(integers(3, 5), WHOLE)]),
+    "making a sum": Fault(Kind.PARTIAL, threes_as_sum, [(grid(2), WHOLE)]),
+    "the first of equal maxima": Fault(Kind.SPLIT, torch.argmax, [(integers([0, 1], [1, 0]), COLUMNS)]),
+    "the first of equal maxima in a dimension that is sharded twice": Fault(
+        Kind.SPLIT, lambda x: x.argmax(1), [(integers([0, 1, 1, 0]), COLUMNS, COLUMNS)], mesh_shape=(2, 2)
+    ),
+    "mapping over uneven rows": Fault(
+        Kind.MISFIT, lambda x: local_map(torch.sin, [ROWS], ([ROWS],))(x), [(grid(5, 2), ROWS)], differentiate=True
+    ),
+    "a lookup with an empty shard": Fault(
+        Kind.EMPTY_SHARD,
+        lambda x, index: x.gather(0, index),
+        [(grid(4, 6), ROWS), (integers([3, 0, 1, 2, 0, 3]), WHOLE)],
+        mesh_shape=(3,),
+    ),
     "a mean loss over an odd batch": Fault(
         Kind.MEAN, F.mse_loss, [(torch.tensor([1.0, 2.0, 6.0]), ROWS), (torch.zeros(3), ROWS)], differentiate=True
     ),
@@ -123,7 +198,7 @@ FAULTS = {
         Kind.PARTIAL,
         lambda x: torch.linalg.vector_norm(x).fill_(-4),
         [(grid(4), ROWS)],
-        warns=True,
+        refusal="cannot hold every value",
         versions=before("2.14"),
     ),
     "counting what any rank has": Fault(
@@ -272,7 +347,7 @@ FAULTS = {
     "two lookups": Fault(
         Kind.SHARED_MASK, look_up_twice, [(grid(4, 2), ROWS), (integers(0, 3), WHOLE), (integers(2, 1), WHOLE)]
     ),
-    "a sum read as a number": Fault(Kind.PARTIAL_NUMBER, lambda x: x.item(), [(torch.tensor(3.0), SUM)], warns=True),
+    "a sum read as a number": Fault(Kind.PARTIAL_NUMBER, lambda x: x.item(), [(torch.tensor(3.0), SUM)]),
     "the gradient of a maximum": Fault(
         Kind.SPLIT, torch.amax, [(grid(3, 5), COLUMNS)], differentiate=True, versions=before("2.16")
     ),

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
 import dtensor_dispatch
+from dtensor_dispatch._corrections import kinds
 from support.dtensors import RELEASE, collectives, on_stock, replayed
 from support.ranks import on_ranks
 from support.truth import spread
@@ -63,8 +64,8 @@ def test_the_environment_overrules_the_argument(mesh):
 
 
 @on_ranks(2)
-def test_each_line_warns_once_unless_that_is_an_error(mesh):
-    dtensor_dispatch.enable(strict=True)
+def test_with_a_correction_skipped_each_line_warns_once_unless_that_is_an_error(mesh):
+    dtensor_dispatch.enable(strict=True, skip_corrections="partial_number")
     total = spread(torch.tensor(3.0), mesh, SUM)
     with warnings.catch_warnings(record=True) as caught, collectives() as issued:
         warnings.simplefilter("always")
@@ -80,9 +81,31 @@ def test_each_line_warns_once_unless_that_is_an_error(mesh):
             total.item()
 
 
+@pytest.mark.parametrize("name", ["partial", "lost_write", "copied_view"])
+@on_ranks(2)
+def test_a_skipped_write_does_what_stock_does_and_warns(mesh, name):
+    def run():
+        if name == "partial":
+            return spread(grid(2), mesh, SUM).fill_(4).to_local().tolist()
+        x, index, rows = spread(grid(4), mesh, ROWS), spread(integers(3), mesh, WHOLE), spread(grid(1), mesh, WHOLE)
+        x.index_copy_(0, index, rows) if name == "lost_write" else x[1:].zero_()
+        return x.to_local().tolist()
+
+    if name == "lost_write" and RELEASE < (2, 12):  # which raises
+        return
+    expected = run()
+    dtensor_dispatch.enable(strict=True, skip_corrections=name)
+    with pytest.warns(dtensor_dispatch.WrongResultWarning, match=name):
+        assert run() == run() == expected
+    dtensor_dispatch.enable(corrections=False)
+    kinds.forget()
+    warnings.simplefilter("error")
+    assert run() == expected
+
+
 @on_ranks(2)
 def test_the_report_lists_what_applied(mesh):
-    dtensor_dispatch.enable(strict=True)
+    dtensor_dispatch.enable(strict=True, skip_corrections="partial_number")
     with pytest.warns(dtensor_dispatch.WrongResultWarning):
         filled_sum(mesh), spread(grid(1), mesh, SUM).item()
     text, data = io.StringIO(), io.StringIO()
@@ -117,7 +140,8 @@ def test_what_stock_gets_right_keeps_its_bits_and_its_collectives(mesh):
             convolved = F.conv1d(image, filters, stride=1 if RELEASE >= (2, 13) else 3)  # older ones need the kernel's
             results = [x.mean(), x.amax(0), x.logsumexp(1, True), convolved, x[:, 1:].clone().mul_(2)]
             gradients = torch.autograd.grad([one.sum() for one in results], [x, image, filters])
-        return [(one.placements, one.to_local().tolist()) for one in (*results, *gradients)], issued
+        sent = [(name, shape, dtype.itemsize, rest) for name, shape, dtype, rest in issued]  # maxima go as integers
+        return [(one.placements, one.to_local().tolist()) for one in (*results, *gradients)], sent
 
     dtensor_dispatch.enable(strict=True)
     with on_stock():

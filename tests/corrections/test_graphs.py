@@ -8,13 +8,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.decorators import mark_unbacked
 from torch._dynamo.utils import counters
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 
 import aot_glue
 import dtensor_dispatch
-from support.dtensors import RELEASE, assert_as_stock
+from support.dtensors import RELEASE, assert_as_stock, collectives
 from support.ranks import on_ranks
 from support.truth import difference, spread
 
@@ -133,3 +134,17 @@ def test_an_async_input_is_not_given_a_plain_inputs_graph_from_disk(mesh, way):
             torch._dynamo.reset()
             assert_table_trains(mesh, compile, layer)
             assert counters["aot_autograd"]["autograd_cache_hit"] == hits
+
+
+@on_ranks(3)
+def test_a_size_that_depends_on_data_may_leave_a_shard_empty(mesh):
+    def extremes(x):
+        return x.amax(0), x.min(), torch.linalg.vector_norm(x, torch.inf)
+
+    dtensor_dispatch.enable(strict=True)
+    compiled = torch.compile(extremes, backend="aot_eager", fullgraph=True)
+    for rows in (2, 6):
+        mark_unbacked(x := spread(grid(rows, 4), mesh, ROWS), 0)
+        with collectives() as issued:
+            results = compiled(x)
+        assert not issued and not difference(results, extremes(grid(rows, 4)))

@@ -53,9 +53,13 @@ def verdicts(mesh, wrap=lambda function: function, times=1, keep=lambda fault: T
 
 
 def assert_put_right(found):
-    results = [(name, verdict, seen, fault.warns) for fault, name, verdict, seen in found]
-    wrong = [one for one in results if one[1] is not (Verdict.WARNS if one[3] else Verdict.RIGHT)]
+    results = [(name, verdict, seen, fault.refusal) for fault, name, verdict, seen in found]
+    wrong = [result for result in results if not is_as_promised(*result[1:])]
     assert results and not wrong, wrong
+
+
+def is_as_promised(verdict, seen, refusal):
+    return verdict is Verdict.RAISES and refusal in seen if refusal else verdict is Verdict.RIGHT
 
 
 def test_every_kind_has_a_fault():
@@ -71,7 +75,7 @@ def test_stock_still_has_each_fault(mesh):
 @on_ranks(*SHAPES)
 def test_each_is_listed_under_its_kind(mesh):
     dtensor_dispatch.enable(strict=True)
-    for fault, name, *_ in verdicts(mesh):
+    for fault, name, *_ in verdicts(mesh, keep=lambda fault: not fault.refusal):
         dtensor_dispatch.report(rank=None, json=True, file=(text := io.StringIO()))
         dtensor_dispatch.reset_stats()
         assert fault.kind.value in {row["fault"] for row in json.loads(text.getvalue())["corrections"]}, name
@@ -94,9 +98,7 @@ def compiled(function, **options):
 @on_ranks(*SHAPES)
 def test_each_is_put_right_when_compiled(mesh):
     dtensor_dispatch.enable(strict=True)
-    right = verdicts(mesh, compiled, times=2, keep=lambda fault: fault.compiles and not fault.warns)
-    warned = verdicts(mesh, compiled, keep=lambda fault: fault.compiles and fault.warns)  # once, as it is traced
-    assert_put_right([*right, *warned])
+    assert_put_right(verdicts(mesh, compiled, times=2, keep=lambda fault: fault.compiles))
 
 
 @on_ranks(*SHAPES)

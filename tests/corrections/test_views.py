@@ -146,6 +146,47 @@ def test_a_compiled_write_to_the_base_reaches_an_eager_view(mesh, compile):
         assert torch.equal(add_one(row).full_tensor(), grid(4, 2)[3] * factor + 1)
 
 
+@pytest.mark.parametrize("compile", [torch.compile, aot_glue.compile], ids=["torch", "aot-glue"])
+@on_ranks(2)
+def test_a_compiled_write_to_a_view_reaches_its_base(mesh, compile):
+    functions = lambda x: x.mul_(2).sum(), lambda x: x.data.mul_(2).sum(), lambda x: x[:].mul_(2).sum()
+    older = compile(lambda x: x.mul_(2).sum(), backend="aot_eager")
+    older(spread(grid(4, 2), mesh, ROWS)[1:])
+    dtensor_dispatch.enable(strict=True)
+    for double in (older, *(compile(function, backend="aot_eager") for function in functions)):
+        ours, plain = spread(grid(4, 2), mesh, ROWS), grid(4, 2)
+        for _ in range(3):
+            double(ours[1:]), plain[1:].mul_(2)
+            assert not difference(ours, plain)
+
+
+@on_ranks(2)
+def test_a_graph_that_writes_refuses_a_view_beside_its_base(mesh):
+    dtensor_dispatch.enable(strict=True)
+    run = torch.compile(lambda written, read: written.mul_(2).sum() + read.sum(), backend="aot_eager", dynamic=False)
+    x = spread(grid(4, 2), mesh, ROWS)
+    pairs = (x, x[1:]), (x[1:], x), (x[1:], x[:2])
+    for pair in (*pairs, (x[2:], x[:2])):  # torch raises by itself if it is such a pair that it compiles for
+        run(*map(torch.clone, pair))
+    for operands in pairs:
+        with pytest.raises(RuntimeError, match="take the view inside"):
+            run(*operands)
+    assert not difference(x, grid(4, 2))
+    run(x[2:], x[:2])
+    assert not difference(x, grid(4, 2) * torch.tensor([[1], [1], [2], [2]]))
+
+
+@on_ranks(2)
+def test_a_write_that_cannot_reach_the_base_raises(mesh):
+    dtensor_dispatch.enable(strict=True)
+    x = spread(grid(4, 2), mesh, ROWS)
+    rows = x[1:]
+    x.to_local().zero_()
+    with pytest.raises(RuntimeError, match="Take the view again"):
+        rows.mul_(2)
+    assert not x.full_tensor().any()
+
+
 @on_ranks(2)
 def test_gradients_pass_through_writes(mesh):
     def gradient(x):

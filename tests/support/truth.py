@@ -2,14 +2,11 @@
 
 import enum
 import functools
-import warnings
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.utils._pytree import tree_leaves
 
-import dtensor_dispatch
-from dtensor_dispatch._corrections import kinds
 from support.lockstep import Stranded
 
 
@@ -22,12 +19,10 @@ class Verdict(enum.IntEnum):
 
     RIGHT = 0
     RAISES = 1  # on every rank
-    RAISES_ON_SOME = 2  # which strands the others, and counts as that unless the call warned
+    RAISES_ON_SOME = 2  # which strands the others
     WRONG = 3
-    WARNS = 4
-    STRANDS = 5  # a rank waits in a collective
-    WARNS_AND_STRANDS = 6
-    TOO_SLOW = 7
+    STRANDS = 4  # a rank waits in a collective
+    TOO_SLOW = 5
 
 
 def term_of(value, placement, index, count):
@@ -90,13 +85,7 @@ def difference(got, expected, values=True):
 
 def judge(lockstep, call, expected, values=True):
     """The verdict, on which all ranks agree, and what this rank saw."""
-    kinds.forget()  # or only the first call from each line would warn
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        verdict, seen = _attempt(lockstep, call)
-    has_warned = any(issubclass(one.category, dtensor_dispatch.WrongResultWarning) for one in caught)
-    if verdict is not Verdict.TOO_SLOW and any(warned for [warned] in lockstep.share(has_warned)):
-        return Verdict.WARNS_AND_STRANDS if verdict is Verdict.STRANDS else Verdict.WARNS, None
+    verdict, seen = _attempt(lockstep, call)
     if verdict is Verdict.RIGHT:  # so far, and no rank has left, so the results can be gathered
         verdict, seen = _attempt(lockstep, functools.partial(difference, seen, expected, values))
     if verdict is Verdict.RIGHT and any(differs for [differs] in lockstep.share(seen is not None)):

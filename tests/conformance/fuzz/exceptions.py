@@ -34,6 +34,25 @@ def _counts_targets(case, ours, number):
     return RELEASE < (2, 14) and is_mean and {*extra} == {ONE_FLOAT32} and len(extra) <= case.runner.mesh.ndim and saves
 
 
+def _reduces_a_number(case, ours, number):
+    extra = _extra(case, ours, number)
+    is_one_element = all(size <= 8 for _, size in extra) and len(extra) <= case.runner.mesh.ndim
+    return ".item()" in case.lines[number].text and is_one_element
+
+
+def _replaces_nan(case, ours, number):
+    return number in case.users_of(
+        [n for n, line in enumerate(case.lines) if "nan_to_num" in line.text and ours.sent.get(n)]
+    )
+
+
+def _widens_extremes(case, ours, number):
+    has_extremes = any(re.search(r"\.am(ax|in)\(", line.text) for line in case.lines[: number + 1])
+    narrowed = [(name, size // 2) for name, size in _extra(case, ours, number) if "reduce" in name]
+    is_as_stock = len(ours.sent[number]) == len(case.stock.sent[number]) and {*narrowed} <= {*case.stock.sent[number]}
+    return case.whole.dtype.itemsize == 2 and has_extremes and bool(narrowed) and is_as_stock
+
+
 def _is_copy(case, name):
     """Whether it is a view on plain tensors, and on stock has memory of its own."""
     return case.stock.memory[name] != case.stock.memory[case.plain.memory[name]]
@@ -99,6 +118,21 @@ EXCUSES = {
         (Harm.SENDS_MORE,),
         _counts_targets,
         "A mean over targets all-reduces their weight as one float32 in the forward, and stock does in the backward.",
+    ),
+    "a number is reduced": Excuse(
+        (Harm.SENDS_MORE,),
+        _reduces_a_number,
+        "A partial tensor that is read as a number is reduced, even if each rank's share is the whole value.",
+    ),
+    "a NaN may be replaced": Excuse(
+        (Harm.SENDS_MORE, Harm.DIFFERS),
+        _replaces_nan,
+        "A partial minimum is reduced before its NaNs are replaced, even if every rank has them, or none.",
+    ),
+    "extremes are widened": Excuse(
+        (Harm.SENDS_MORE,),
+        _widens_extremes,
+        "Maxima and minima in half precision are sent as integers of four bytes, even if none is a NaN.",
     ),
     "a view is taken again": Excuse(
         (Harm.SENDS_MORE,),

@@ -1,5 +1,6 @@
 """Drawing a program from a seed. Every rank draws the same one."""
 
+import math
 import random
 from functools import cached_property
 
@@ -17,8 +18,8 @@ ATTEMPTS = 12
 class Draw:
     """The fields of one step. An operand that does not exist yet becomes a line of its own."""
 
-    def __init__(self, chance, mesh_ndim, tensors, scale, tracks):
-        self.chance, self.mesh_ndim, self.tensors, self.scale, self.tracks = chance, mesh_ndim, tensors, scale, tracks
+    def __init__(self, chance, mesh_shape, tensors, scale, tracks):
+        self.chance, self.mesh_shape, self.tensors, self.scale, self.tracks = chance, mesh_shape, tensors, scale, tracks
         self.inputs, self.writes, self.count = [], [], len(tensors)
 
     def __getitem__(self, field):
@@ -34,7 +35,11 @@ class Draw:
                 return "Partial()"
             return self.chance.choice(["Replicate()", *(f"Shard({dim})" for dim in [0, *range(len(shape))] if shape)])
 
-        return f"[{', '.join(one() for _ in range(self.mesh_ndim))}]"
+        if shape and len(self.mesh_shape) == 2 and self.chance.random() < 0.2:  # against the mesh's order
+            dim = self.chance.randrange(len(shape))
+            if shape[dim] % math.prod(self.mesh_shape) == 0:
+                return f"[_StridedShard({dim}, split_factor={self.mesh_shape[1]}), Shard({dim})]"
+        return f"[{', '.join(one() for _ in self.mesh_shape)}]"
 
     def _floats(self, shape, tracked=False):
         name, scale = self._name(), f", scale={self.scale}" * (self.scale != 1)
@@ -65,7 +70,7 @@ class Draw:
     def x(self):
         if self.tensors:
             return self._among(lambda x: True)
-        return self._floats([self._size() for _ in range(self.chance.choice([1, 2, 2, 2, 2, 3]))], self.tracks)
+        return self._floats([self._size() for _ in range(self.chance.choice([1, 2, 2, 2, 3, 3, 4]))], self.tracks)
 
     @cached_property
     def y(self):
@@ -89,7 +94,9 @@ class Draw:
     @cached_property
     def shape(self):
         count = self._x.numel()
-        return self.chance.choice([[-1], *([rows, -1] for rows in range(1, 7) if count % rows == 0)])
+        sizes = [size for size in range(1, 7) if count % size == 0]
+        first, last = self.chance.choice(sizes), self.chance.choice([*sizes, *self._x.shape[-1:]])
+        return self.chance.choice([[-1], [first, -1], [-1, last], [first, -1, last]])
 
     @cached_property
     def table(self):
@@ -132,6 +139,8 @@ class Draw:
     classes = cached_property(
         lambda self: self._integers(self._x.shape[:-1], self._x.shape[-1], self.chance.choice([0, 0.3]))
     )
+    placements = cached_property(lambda self: self._placements(self._x.shape, 0))
+    out = cached_property(lambda self: self._write_to(self._floats([0] * self._x.dim())))
     dim = cached_property(lambda self: self.chance.randrange(-self._x.dim(), self._x.dim()))
     dims = cached_property(lambda self: self.chance.choice(["", "()", self.dim]))
     number = cached_property(lambda self: self.chance.choice([2, 3, -0.5]))
@@ -139,19 +148,21 @@ class Draw:
     manner = cached_property(lambda self: self.chance.choice(["foreach=False", "foreach=True", "fused=True"]))
 
 
-def generate(seed, mesh_ndim):
+def generate(seed, mesh_shape):
     chance = random.Random(seed)
     plot, program, tensors = chance.choice(PLOTS), Program(seed, chance.choice(DTYPES), ()), {}
     scale = chance.choice([1, 1, 64])  # sums of the squares of the large ones overflow float16
     tracks = any("autograd" in kinds for kinds in plot)
     for kinds in plot:
         for _ in range(ATTEMPTS):
-            kind, draw = chance.choice(kinds.split()), Draw(chance, mesh_ndim, tensors, scale, tracks)
+            kind, draw = chance.choice(kinds.split()), Draw(chance, mesh_shape, tensors, scale, tracks)
             try:
                 text = chance.choice(STEPS[kind]).format_map(draw)
                 longer = program._replace(lines=(*program.lines, *draw.inputs, Line(kind, text, tuple(draw.writes))))
                 after = run_plain(longer)
-                is_usable = all(x.numel() and (x.abs() < LARGEST).all() for x in after.values())
+                if kind == "loss" and not after[draw.new].any():  # stock's wrong weights would not show
+                    continue
+                is_usable = all(x.numel() and not (x.abs() >= LARGEST).any() for x in after.values())
             except (RuntimeError, IndexError, ValueError, AttributeError):  # the last, for a `grad` that is None
                 continue
             if is_usable:

@@ -14,6 +14,7 @@ OTHER_VALUES = 4
 
 class Harm(enum.Enum):
     STRANDS = "we strand a rank, and stock does not"
+    STRANDS_TOO = "we strand a rank, as stock does"
     RAISES = "we raise, and stock does not"
     WRONG = "we are wrong, and stock is right"
     DIFFERS = "both are right, but with other bits or in another layout"
@@ -44,8 +45,9 @@ class Case:
 
     def findings(self, ours):
         stock, plain = self.stock, self.plain
-        if ours.strands and not stock.strands:
-            yield Finding(Harm.STRANDS, ours.length, f"{ours.error}, and on stock {stock.error}")
+        if ours.strands:
+            harm = Harm.STRANDS_TOO if stock.strands else Harm.STRANDS
+            yield Finding(harm, ours.length, f"{ours.error}, and on stock {stock.error}")
         elif ours.length < stock.length:
             yield Finding(Harm.RAISES, ours.length, ours.error)
         for line, reads in ours.reads.items():
@@ -53,7 +55,7 @@ class Case:
             if stock.is_right(line, plain) and reads != stock.reads[line]:
                 harm = Harm.DIFFERS if ours.is_right(line, plain) else Harm.WRONG
                 yield Finding(harm if ours.has_value(line) else Harm.RAISES, line, detail)
-            elif ours.has_value(line) and not ours.is_right(line, plain) and not ours.warns:
+            elif ours.has_value(line) and not ours.is_right(line, plain):
                 yield Finding(Harm.WRONG_TOO, line, detail)
         # A collective may move to another line, so long as the program sends no more in all.
         lines = [
@@ -86,6 +88,16 @@ class Case:
                 made = {*line.names} - {name for earlier in self.lines[:number] for name in earlier.names}
                 spoilt |= made | {name for name, base in self.plain.memory.items() if base in bases}
             before = now
+        return found
+
+    def users_of(self, numbers):
+        """These lines, and those that use what they made."""
+        found, made, seen = set(), set(), set()
+        for number, line in enumerate(self.lines):
+            if number in numbers or made & {*line.names}:
+                found.add(number)
+                made |= {*line.names} - seen | {*line.written}
+            seen |= {*line.names}
         return found
 
     def _wrong_after(self, number):

@@ -7,8 +7,11 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from support.truth import spread
+
+from . import regions
 
 PADDING = -100
 
@@ -67,7 +70,7 @@ def namespace(program, mesh, read):
 
         return placed(make, seed, shape, placements)
 
-    known = floats, integers, Partial, Replicate, Shard
+    known = floats, integers, Partial, Replicate, Shard, _StridedShard, *regions.ALL
     return {"torch": torch, "F": F, "read": read} | {one.__name__: one for one in known}
 
 

@@ -10,8 +10,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-import dtensor_dispatch
-from dtensor_dispatch._corrections import kinds
 from support.lockstep import Lockstep, Stranded
 
 from .program import namespace, variables
@@ -35,9 +33,10 @@ class Read(NamedTuple):
         if (self.shapes, self.dtype) != (plain.shapes, plain.dtype):
             return math.inf
         got, wanted, limits = self.numbers, plain.numbers, torch.finfo(self.dtype)
-        usual = TOLERANCES[self.dtype] * wanted.nan_to_num(0, 0, 0).abs().max() + 2 * limits.tiny * limits.eps + 1e-12
+        largest = max(wanted.nan_to_num(0, 0, 0).abs().tolist(), default=0)
+        usual = TOLERANCES[self.dtype] * largest + 2 * limits.tiny * limits.eps + 1e-12
         errors = torch.where(got.isclose(wanted, 0, 0, equal_nan=True), 0, (got - wanted).abs() / usual)
-        return errors.nan_to_num(math.inf, math.inf).max().item()
+        return max(errors.nan_to_num(math.inf, math.inf).tolist(), default=0)
 
     def __repr__(self):
         shapes = " gathering to ".join(str(list(shape)) for shape in dict.fromkeys(self.shapes))
@@ -51,7 +50,6 @@ class Run(NamedTuple):
     length: int  # how many lines all ranks got through
     error: str | None
     strands: bool
-    warns: bool
 
     def has_value(self, line):
         return line in self.reads and all(isinstance(read, Read) for read in self.reads[line])
@@ -80,15 +78,14 @@ class Runner(Lockstep):
         strands = any(run.strands or run.length != length for run in runs)
         strands |= any(len(set(map(type, each))) > 1 for each in reads.values())
         sent = {line: list(map(max, zip(*(run.sent[line] for run in runs), strict=True))) for line in range(length)}
-        error = next((run.error for run in runs if run.error), None)
-        return Run(reads, sent, runs[0].memory, length, error, strands, any(run.warns for run in runs))
+        error = min((run.error for run in runs if run.error), key=lambda text: "Stranded" in text, default=None)
+        return Run(reads, sent, runs[0].memory, length, error, strands)
 
     def _alone(self, program, mesh):
         reads, sent, error = collections.defaultdict(list), {}, None
         names = namespace(program, mesh, lambda tensor: reads[len(sent)].append(_read(tensor)))
-        kinds.forget()  # or only the first program would warn
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             try:
                 for number, line in enumerate(program.lines):
                     self._sent = []
@@ -97,8 +94,7 @@ class Runner(Lockstep):
             except (Stranded, Exception) as raised:
                 error = _in_words(raised)
         self._sent = []
-        warns = any(issubclass(one.category, dtensor_dispatch.WrongResultWarning) for one in caught)
-        return Run(dict(reads), sent, _memory(variables(names)), len(sent), error, False, warns)
+        return Run(dict(reads), sent, _memory(variables(names)), len(sent), error, False)
 
 
 def _in_words(error):

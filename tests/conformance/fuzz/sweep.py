@@ -24,7 +24,7 @@ MOST_SHRUNK = 3  # of each harm, as it takes many runs
 def programs(mesh, count):
     only = os.environ.get("PROGRAM_SEED")
     seeds = [only] if only else [f"{SEED}-{'x'.join(map(str, mesh.shape))}-{number}" for number in range(count)]
-    return [generate(seed, mesh.ndim) for seed in seeds]
+    return [generate(seed, mesh.shape) for seed in seeds]
 
 
 def against_stock(mesh, count):
@@ -84,7 +84,7 @@ def _count(case, counts):
     stats, warm = dtensor_dispatch.stats(), case.ours[1]
     counts.update(programs=1, hits=stats.hits, calls=stats.hits + stats.misses + sum(stats.fallbacks.values()))
     is_right = all(warm.is_right(line, case.plain) for line in case.plain.reads)
-    counts.update({"stock is right": case.stock_is_right, "we are right": is_right, "we warn": warm.warns})
+    counts.update({"stock is right": case.stock_is_right, "we are right": is_right})
     counts.update({"stock raises": bool(case.stock.error), "we raise": bool(warm.error), "we strand": warm.strands})
 
 

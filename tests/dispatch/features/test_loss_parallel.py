@@ -20,7 +20,7 @@ def step(logits, targets, **options):
     with loss_parallel():
         value = F.cross_entropy(leaf, targets, **options)
         value.sum().backward()
-    return value, leaf.grad
+    return value, leaf.grad.to_local().contiguous()  # stock's local strides are not always those of its DTensor
 
 
 def check(mesh, shape, dtype, reduction, weighted, against_plain=False):

@@ -10,7 +10,7 @@ class PlanMismatch(RuntimeError):
 
 
 class WrongResultWarning(UserWarning):
-    """torch's DTensor is about to give another result than plain tensors would, and we cannot put it right."""
+    """torch's DTensor is about to give another result than plain tensors would, since a correction is skipped."""
 
 
 class Unavailable(RuntimeError):

@@ -92,4 +92,5 @@ class Reason(str, enum.Enum):
     GLOBAL_HOOKS = "there are global module hooks"
     MODULE_COMPILED = "the module is compiled"
     SPMD_TYPES = "spmd_types is on"
+    UNEVEN_ARGUMENTS = "an argument is sharded unevenly"
     NESTED_ARGUMENTS = "the arguments are nested, unusual or not valid"

@@ -81,7 +81,6 @@ from .tensors import (
     TensorGuards,
     has_thread_object,
     increment_version,
-    increment_version_publicly,
     is_view,
     keeps_graph,
     local_tensor_of,

@@ -18,7 +18,7 @@ from .._engine import specs
 from .._torch import DTensorSpec, decisions, storages
 from .._torch.frames import hidden_from_dynamo
 from . import boxes, kinds
-from .shares import can_share_out, own_share, shared_out_dims, term_for, warn_of_lost_write
+from .shares import can_take, cannot_hold, own_share, shared_out_dims, term_for
 
 
 class Copy:
@@ -149,11 +149,27 @@ class Records:
         copy, storage = found
         made, base = copy.tensors(storage)
         box = () if copy.is_traced else boxes.within(boxes.box_around(written, made), copy.reach)
-        if not all(can_share_out(copy.source.placements[dim]) for dim in shared_out_dims(copy.target, copy.source)):
-            return warn_of_lost_write(op, kinds.Kind.COPIED_VIEW)
-        copy.was_written, is_put_back = True, _put_back(copy, made, base, box)
+        if not can_take(copy.source, copy.target):
+            self.stale.add(address)  # which takes the write back
+            raise cannot_hold(op, copy.source)
+        if copy.overlaps is not None and copy.version != storages.version_of(copy.base):
+            raise RuntimeError(
+                f"{op} wrote to a redistributed view, whose base has since been changed through to_local(). The write "
+                "has not reached the base, where it would put older values back. Take the view again after the change."
+            )
+        _put_back(copy, made, base, box)
+        copy.was_written = True
         self.spread(op, base, self._pass_to_twins(address, copy, made, box))
-        kinds.note(kinds.Kind.COPIED_VIEW, op) if is_put_back else warn_of_lost_write(op, kinds.Kind.COPIED_VIEW)
+        kinds.note(kinds.Kind.COPIED_VIEW, op)
+
+    def are_related(self, left: int, right: int) -> bool:
+        """Whether the memory at two addresses would be one on plain tensors, so that a write to one may show."""
+        one, other = self._at(left), self._at(right)
+        is_apart = left == right or (one and other and one[0].is_apart_from(other[0]))
+        return not is_apart and self._root_of(left) == self._root_of(right)
+
+    def _root_of(self, address: int) -> int:
+        return self._root_of(found[0].base_address) if (found := self._at(address)) else address
 
     def _pass_to_twins(self, written: int, copy: Copy, made: torch.Tensor, box: boxes.Box) -> list[int]:
         """Copies that were made alike, as for `x[:2]` and `x[1:]`, stay current without communication."""
@@ -169,16 +185,12 @@ class Records:
         return current
 
 
-def _put_back(copy: Copy, made: torch.Tensor, base: torch.Tensor, box: boxes.Box) -> bool:
+def _put_back(copy: Copy, made: torch.Tensor, base: torch.Tensor, box: boxes.Box) -> None:
     if copy.overlaps is None:
-        _assign(base, term_for(copy.source, made, copy.target))
-        return True
-    if copy.version != storages.version_of(copy.base):  # older values would replace a write to the local tensor
-        return False
+        return _assign(base, term_for(copy.source, made, copy.target))
     dims = shared_out_dims(copy.target, copy.source)
     for source, target in boxes.pieces(box, copy.overlaps):
         _assign(base[target], own_share(made[source], copy.source, dims))
-    return True
 
 
 def _assign(target: torch.Tensor, value: torch.Tensor) -> None:

@@ -37,6 +37,7 @@ class Handled(NamedTuple):
     kind: Kind | None  # None for a repair of torch's dispatch
     handler: Handler
     replayed_as: decisions.OutputSharding | None = None  # a decision from which the loop does what the handler would
+    warns_if_skipped: bool = False
 
 
 Remedy = Replicated | Restated | Handled | None

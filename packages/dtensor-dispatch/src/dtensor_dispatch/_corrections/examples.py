@@ -3,6 +3,7 @@
 They run as the second of two ranks. Nothing is sent: the first is taken to hold the same local tensors.
 """
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from .. import _torch
-from .._torch import REPLICATE, Partial, Shard, decisions, rules
+from .._torch import REPLICATE, Partial, Shard, decisions, losses, rules
 from . import kinds
 
 Put = Callable[..., Any]  # makes a DTensor from local values, a placement, and if it is not the obvious one, a shape
@@ -24,6 +25,8 @@ class _Twin(_torch.TorchDispatchMode):
             return NotImplemented
         if op.namespace != "_c10d_functional":
             return op(*args, **(kwargs or {}))
+        if "max" in args[1:]:  # as backends do, this loses a NaN
+            return args[0].nan_to_num()
         return torch.cat([args[0]] * 2) if "gather" in op.name() else args[0] * 2 if "sum" in args[1:] else args[0]
 
 
@@ -118,8 +121,7 @@ def look_up_twice(put: Put) -> Any:
 
 
 def read_share(put: Put) -> Any:
-    with kinds.rehearsing() as noted:
-        return put(1.0, Partial()).item() == 2 or kinds.Kind.PARTIAL_NUMBER in noted
+    return put(1.0, Partial()).item() == 2
 
 
 def running_sum(put: Put) -> Any:
@@ -139,3 +141,20 @@ def regroup(put: Put) -> Any:
 def assign_data(put: Put) -> Any:
     (rows := put([1.0], _ROWS)).data = put([2.0, 3.0])
     return _whole(rows) == [2, 3]
+
+
+def entropy(put: Put) -> Any:
+    gradient, log_probabilities = put([[1.0]], _COLUMNS), put([[0.0]], _COLUMNS)
+    handler = losses.HANDLERS[losses.LOG_SOFTMAX_BACKWARD]
+    return _own(handler(losses.LOG_SOFTMAX_BACKWARD, (gradient, log_probabilities, 1, torch.float32), {})) == [[-1]]
+
+
+def keep_nan(put: Put) -> Any:
+    largest = _whole(put([-1.5, math.nan], Partial("max")))
+    return largest[0] == -1.5 and math.isnan(largest[1])
+
+
+def unscale(put: Put) -> Any:
+    with kinds.rehearsing() as noted:  # the twin overflows as this rank does, so the result would not tell
+        _torch.unscale_gradients([put([1.0]), put([math.inf], _ROWS)], found := torch.zeros(1), torch.ones(1))
+    return found.item() == 1 and kinds.Kind.FLAG in noted

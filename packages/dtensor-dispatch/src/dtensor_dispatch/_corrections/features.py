@@ -12,16 +12,23 @@ from . import (
     convolutions,
     empty_shards,
     examples,
+    flags,
     gathers,
     gradients,
+    graph_writes,
     graphs,
     hooks,
+    integers,
     keys,
     lookups,
+    losses,
+    mapped_results,
+    nans,
     partials,
     results,
     ties,
     views,
+    whole_dims,
 )
 from .kinds import Kind
 
@@ -30,7 +37,14 @@ _DISPATCHER = f"{_TENSOR}._dispatch:OpDispatcher"
 # C++ leaves the end of a call to the first if the op's name says that it writes, and to the second if not.
 _END_WRITE, _WRAP = places(_DISPATCHER, "_dispatch_fast_path_python_tail wrap")
 _MOVE_OPERANDS = f"{_DISPATCHER}.redistribute_local_args"
-_NOTE_WRITES = "torch._C:_increment_version"  # AOTAutograd calls this for the inputs that a graph is about to write to
+_COMPILE = "torch._dynamo.output_graph:OutputGraph.call_user_compiler"
+_PARTIAL, _LOSS = f"{_TENSOR}.placement_types:Partial", f"{_TENSOR}.parallel.loss"
+_REDUCE, _PARTITION = places(_PARTIAL, "_reduce_value _reduce_shard_value"), f"{_PARTIAL}._partition_value"
+_LOSS_FORWARDS = places(_LOSS, "_log_softmax_handler _nll_loss_forward_handler")
+_LOSS_BACKWARDS = places(_LOSS, "_log_softmax_backward_handler _nll_loss_backward_handler")
+_MAP = f"{_TENSOR}.experimental._func_map:_local_map_wrapped"
+_MAKE = f"{_TENSOR}._api:_dtensor_init_helper"
+_GATHER_CANDIDATES = f"{_TENSOR}._nonlinear_redux:_gather_tensors"
 _FLATTEN = f"{_TENSOR}._api:DTensor.__tensor_flatten__"
 _MERGE = f"{_TENSOR}._redistribute:_optimize_transform_infos"
 _EQUALS = f"{_TENSOR}._dtensor_spec:DTensorSpec.__eq__"
@@ -72,7 +86,19 @@ def _install_endings(patches: Patches) -> None:
 
 def _install_views(patches: Patches) -> None:
     patches.wrap(_MOVE_OPERANDS, views.noting_copies)
-    patches.wrap(_NOTE_WRITES, views.counting_as_write)
+    patches.wrap(_COMPILE, graph_writes.passing_writes_on)
+
+
+def _install_partials(patches: Patches) -> None:
+    hooks.add_handlers(patches, Kind.PARTIAL, partials.HANDLERS, decisions.run_without_handler)
+    patches.wrap(_MAKE, partials.making_once)
+
+
+def _install_losses(patches: Patches) -> None:
+    for place in _LOSS_FORWARDS:
+        hooks.swap_code(patches, place, losses.refusing_empty_shards)
+    for place in _LOSS_BACKWARDS:
+        hooks.swap_code(patches, place, losses.handling)
 
 
 REVIEW = Correction(
@@ -96,13 +122,8 @@ FEATURES = [
     Correction("missing gradients", gradients.let_none_through, also="`__init__` and `apply` of the boundary's nodes"),
     Correction("keys of graphs", **_wrapping(_CACHE_KEY, graphs.marking)),
     _correction(Kind.MEAN, examples.mean, upstream=185167),
-    _correction(
-        Kind.PARTIAL,
-        examples.fill,
-        install=_handlers(Kind.PARTIAL, partials.HANDLERS, decisions.run_without_handler),
-        upstream=172288,
-    ),
-    _correction(Kind.DIVIDED_INTEGER, examples.add_integer),
+    _correction(Kind.PARTIAL, examples.fill, install=_install_partials, wraps=(_MAKE,), upstream=172288),
+    _correction(Kind.DIVIDED_INTEGER, examples.add_integer, **_wrapping(_PARTITION, integers.distributing_undivided)),
     _correction(Kind.LOST_WRITE, examples.running_mean),
     _correction(
         Kind.COPIED_VIEW,
@@ -110,7 +131,7 @@ FEATURES = [
         _END_WRITE,
         install=_install_views,
         replaces=(_MOVE_OPERANDS,),
-        wraps=(_NOTE_WRITES,),
+        wraps=(_COMPILE,),
         also="`DTensor._local_tensor`, once a view has gone stale",
         upstream=139735,
     ),
@@ -144,11 +165,42 @@ FEATURES = [
         upstream=131264,
     ),
     _correction(Kind.PARTIAL_NUMBER, examples.read_share, upstream=166638),
-    _correction(Kind.SPLIT, examples.running_sum),
+    _correction(
+        Kind.SPLIT,
+        examples.running_sum,
+        install=lambda patches: patches.wrap(_GATHER_CANDIDATES, whole_dims.in_order_of_indices),
+        replaces=(_GATHER_CANDIDATES,),
+    ),
+    _correction(
+        Kind.LOSS_PARALLEL,
+        examples.entropy,
+        *places(_LOSS, "_find_all_reduce_mesh_dim"),
+        install=_install_losses,
+        replaces=_LOSS_BACKWARDS,
+        wraps=_LOSS_FORWARDS,
+    ),
+    _correction(
+        Kind.LOST_NAN,
+        examples.keep_nan,
+        install=lambda patches: [patches.wrap(place, nans.keeping_nans) for place in _REDUCE],
+        wraps=_REDUCE,
+    ),
+    _correction(
+        Kind.FLAG,
+        examples.unscale,
+        f"{_TENSOR}._dispatch:found_inf_reduce_handler",
+        install=_handlers(Kind.FLAG, flags.HANDLERS),
+        also="The handler of `GradScaler`'s check",
+    ),
     _correction(Kind.RESHAPE, examples.regroup, upstream=186282),
     _correction(
         Kind.ASSIGNED_DATA, examples.assign_data, install=assignments.install, also="`DTensor.data`", upstream=157391
     ),
     _correction(Kind.TIE, **_wrapping(CANDIDATES, ties.in_one_order)),
-    _correction(Kind.MISFIT, examples.gather),
+    _correction(
+        Kind.MISFIT,
+        examples.gather,
+        install=lambda patches: hooks.swap_code_of_mapping(patches, _MAP, mapped_results.with_true_shapes),
+        wraps=(_MAP,),
+    ),
 ]

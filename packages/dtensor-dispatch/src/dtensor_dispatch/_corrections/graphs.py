@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 from .._torch import AsyncCollectiveTensor, DTensor, decisions, graphs
 from .._torch.frames import hidden_from_dynamo
-from . import gradients, kinds
+from . import gradients, graph_writes, kinds
 
 Setting = frozenset[kinds.Kind | None]  # None stands for the repairs, which stock lacks
-_REVISION = 3  # of what the corrections put in a traced graph
+_REVISION = 4  # of what the corrections put in a traced graph
 _EVERYTHING: Setting = kinds.ALL | {None}
 
 
@@ -92,7 +92,8 @@ def _needs_of(graph: torch.fx.GraphModule) -> Setting:
     with ThreadPoolExecutor(1) as thread, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         rehearsal = thread.submit(_rehearse, graph, inputs, graphs.detect_fake_mode(dtensors))
-        return _EVERYTHING if rehearsal.exception() else rehearsal.result()
+        needs = _EVERYTHING if rehearsal.exception() else rehearsal.result()
+    return needs | {kinds.Kind.COPIED_VIEW} if graph_writes.written_inputs(graph) else needs
 
 
 def _rehearse(graph: torch.fx.GraphModule, examples: list[Any], fake_mode: Any) -> Setting:

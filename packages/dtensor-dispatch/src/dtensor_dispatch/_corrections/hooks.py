@@ -11,9 +11,9 @@ from .._engine import lru, scope
 from .._patching.fingerprint import function_in, stored_at
 from .._patching.patches import Patches
 from .._torch import decisions, rules, storages
-from .._torch.frames import hidden_from_dynamo
-from . import agreement, empty_shards, keys, kinds, lookups, outs, table
-from .decisions import Decision, Handled, HandledSharding, Remedy, Replicated, Restated
+from .._torch.frames import hidden_from_dynamo, passed_over_by_dynamo
+from . import agreement, empty_shards, keys, kinds, lookups, outs, results, table
+from .decisions import Decision, Handled, HandledSharding, Handler, Remedy, Replicated, Restated
 from .kinds import Kind
 from .shares import replicated
 
@@ -45,15 +45,25 @@ def add_handlers(patches: Patches, kind: Kind, handlers: dict[_torch.Op, Any], o
 def _handle(
     kind: Kind, ours: Callable[..., Any], stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any
 ) -> Any:
-    if _switch.on and isinstance(args[0], _torch.DTensor):
-        agreement.check(args[0].device_mesh, kind)
+    first = args[0][0] if isinstance(args[0], list) else args[0]
+    if _switch.on and isinstance(first, _torch.DTensor):
+        agreement.check(first.device_mesh, kind)
     return ours(stock, op, args, kwargs) if kinds.is_on(kind) else stock(op, args, kwargs)
 
 
 def _first_remedy(decision: Decision, applies: Callable[[table.Row], bool] = bool) -> Remedy:
     rows = (row for row in table.rows_for(decision.name, bool(decision.given)) if row.kind not in kinds.unavailable)
-    remedies = (row.review(decision) for row in rows if applies(row))
-    return next((remedy for remedy in remedies if remedy and agreement.is_on(remedy.kind, decision.mesh)), None)
+    for remedy in filter(None, (row.review(decision) for row in rows if applies(row))):
+        if agreement.is_on(remedy.kind, decision.mesh):
+            return remedy
+        if isinstance(remedy, Handled) and remedy.warns_if_skipped and kinds.is_skipped(remedy.kind):
+            return Handled(remedy.kind, functools.partial(_warning, remedy.kind, results.by_schema(decision).handler))
+    return None
+
+
+def _warning(kind: Any, as_decided: Handler, op: _torch.Op, args: Any, kwargs: Any) -> Any:
+    kinds.warn(kind, op)
+    return as_decided(op, args, kwargs)
 
 
 def _reviewing(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -149,15 +159,36 @@ def _handling(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def swap_code(patches: Patches, place: str, ours: Callable[..., Any]) -> None:
     """torch's C++ keeps the function itself, so it is the function's code that is replaced."""
-    function = inspect.unwrap(function_in(stored_at(place)))
-    if not isinstance(function, types.FunctionType) or function.__closure__:  # a patch, which hides torch's function
-        return patches.wrap(place, lambda patch: hidden_from_dynamo(lambda *args: ours(patch, *args)))
-    stock = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
 
     @hidden_from_dynamo
     def call(*args: Any, ours: Any, stock: Any) -> Any:
         return ours(stock, *args)
 
+    if (function := _bare_function(place)) is None:
+        return patches.wrap(place, lambda patch: hidden_from_dynamo(lambda *args: ours(patch, *args)))
+    _swap(patches, function, call, lambda stock: {"ours": ours, "stock": stock})
+
+
+def swap_code_of_mapping(patches: Patches, place: str, ours: Callable[..., Any]) -> None:
+    """For the function that `local_map` binds. Dynamo traces it, and it passes the user's keywords on."""
+
+    @passed_over_by_dynamo
+    def call(*args: Any, dtensor_correction: Any, **kwargs: Any) -> Any:
+        ours, stock, count = dtensor_correction
+        return ours(stock, count, args, kwargs)
+
+    if function := _bare_function(place):
+        _swap(patches, function, call, lambda stock: {"dtensor_correction": (ours, stock, stock.__code__.co_argcount)})
+
+
+def _bare_function(place: str) -> types.FunctionType | None:
+    """None if a patch hides torch's function."""
+    function = inspect.unwrap(function_in(stored_at(place)))
+    return function if isinstance(function, types.FunctionType) and not function.__closure__ else None
+
+
+def _swap(patches: Patches, function: types.FunctionType, call: Any, defaults: Callable[[Any], dict[str, Any]]) -> None:
+    stock = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
     patches.set(function, "__wrapped__", stock)
-    patches.set(function, "__kwdefaults__", {"ours": ours, "stock": stock})
+    patches.set(function, "__kwdefaults__", defaults(stock))
     patches.set(function, "__code__", call.__code__)

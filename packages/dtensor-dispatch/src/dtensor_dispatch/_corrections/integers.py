@@ -1,12 +1,14 @@
 """Operands that torch makes partial by dividing them by the number of ranks, which turns integers into floats."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import _torch
 from .._torch import DTensor, DTensorSpec, decisions
+from .._torch.frames import hidden_from_dynamo, is_called_by
 from . import kinds
 from .decisions import Decision, Handled, Remedy, dtype_of, is_integral, with_operands
 from .shares import divided_along, moved_exactly, replicated
@@ -24,6 +26,20 @@ def review(decision: Decision) -> Remedy:
     if not results or not any(targets):
         return None
     return Handled(kinds.Kind.DIVIDED_INTEGER, functools.partial(_undivided, targets))
+
+
+def distributing_undivided(stock: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """For `distribute_tensor` alone. Where an op gets this far, its result is in floats, and stock's is right."""
+
+    @hidden_from_dynamo
+    def partition(placement: Any, tensor: torch.Tensor, mesh: Any, mesh_dim: int) -> torch.Tensor:
+        is_spoilt = placement.is_partial("sum") and is_integral(tensor.dtype)
+        if not is_spoilt or not is_called_by("distribute_tensor") or not kinds.is_on(kinds.Kind.DIVIDED_INTEGER):
+            return stock(placement, tensor, mesh, mesh_dim)
+        kinds.note(kinds.Kind.DIVIDED_INTEGER, "distribute_tensor")
+        return torch.zeros_like(tensor) if (mesh.get_coordinate() or [0] * mesh.ndim)[mesh_dim] else tensor.clone()
+
+    return partition
 
 
 def _spoils(operand: DTensorSpec, results: set[torch.dtype], decision: Decision) -> bool:

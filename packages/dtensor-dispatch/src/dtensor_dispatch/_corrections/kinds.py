@@ -28,6 +28,9 @@ class Kind(enum.Enum):
     MISFIT = "shards that do not fit the op's other sizes"
     RESHAPE = "a reshape whose placement puts values in the wrong positions"
     ASSIGNED_DATA = "an assignment to `data` that keeps the old values"
+    LOSS_PARALLEL = "a gradient that loss_parallel takes for the cross entropy's"
+    LOST_NAN = "a NaN that a maximum or minimum across ranks loses"
+    FLAG = "a flag that is reduced over the wrong ranks"
     TIE = "a tie that each rank breaks by its own hash seed"
 
     @property
@@ -62,6 +65,11 @@ def is_on(kind: Kind | None) -> bool:
     return kind in chosen or ((kind is None or is_rehearsing()) and kind not in unavailable)
 
 
+def is_skipped(kind: Kind | None) -> bool:
+    """Whether it is off while others are on."""
+    return bool(chosen) and kind is not None and not is_on(kind)
+
+
 def is_rehearsing() -> bool:
     return _rehearsal.needed is not None
 
@@ -83,10 +91,12 @@ def note(kind: Kind | None, op: object) -> None:
         applied[kind, str(op)] = Outcome(True, line_of(users_frame()[0]))
 
 
-def warn(kind: Kind, op: object, message: str) -> None:
-    """Once for each line of the user's, whatever Python's filters have forgotten."""
-    if is_rehearsing():
-        return note(kind, op)
+def warn(kind: Kind, op: object) -> None:
+    """For a correction that is skipped. Once for each line of the user's, whatever Python's filters have forgotten."""
+    message = (
+        f"{op} may give a wrong result: {kind.value}. The correction {kind.label!r} is off. "
+        "Turn it on, or call full_tensor() on every rank first."
+    )
     frame, level = users_frame()
     line = line_of(frame)
     if applied.get((kind, str(op)), Outcome(True, None)).corrected:

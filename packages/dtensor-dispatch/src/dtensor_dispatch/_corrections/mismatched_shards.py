@@ -5,7 +5,7 @@ from collections.abc import Callable
 from .._torch import DTensorSpec
 from .decisions import Decision, Remedy, Replicated
 from .kinds import Kind
-from .sizes import chunk_length, has_piece, holds, piece_sizes, sharded_dim
+from .sizes import chunk_length, holds, may_have_piece, may_hold, piece_sizes, sharded_dim
 
 
 def _replicating_where(is_misfit: Callable[[Decision, int], bool]) -> Callable[[Decision], Remedy]:
@@ -24,12 +24,12 @@ def gathers_from_other_rows(decision: Decision, mesh_dim: int) -> bool:
     if (
         dim is None
         or dim != sharded_dim(index.placements[mesh_dim])
-        or not holds(source.shape[dim] != index.shape[dim])
+        or not may_hold(source.shape[dim] != index.shape[dim])
     ):
         return False
     count = decision.mesh.size(mesh_dim)
     first_of_source, first_of_index = (chunk_length(spec.shape[dim], count, 0) for spec in (source, index))
-    return _times_cut(source, dim) > 1 or holds(first_of_source != first_of_index)
+    return _times_cut(source, dim) > 1 or may_hold(first_of_source != first_of_index)
 
 
 def _times_cut(spec: DTensorSpec, dim: int) -> int:
@@ -42,7 +42,7 @@ def solves_with_whole_batch(decision: Decision, mesh_dim: int) -> bool:
     for sharded, whole in (decision.used, decision.used[::-1]):
         dim = sharded_dim(sharded.placements[mesh_dim])
         if dim is not None and dim < sharded.ndim - 2 and whole.placements[mesh_dim].is_replicate():
-            return sharded.ndim - dim <= whole.ndim and holds(whole.shape[dim - sharded.ndim] != 1)
+            return sharded.ndim - dim <= whole.ndim and may_hold(whole.shape[dim - sharded.ndim] != 1)
     return False
 
 
@@ -53,7 +53,7 @@ def squeezes_a_shard(decision: Decision, mesh_dim: int) -> bool:
     if dim is None or holds(spec.shape[dim] == 1):
         return False
     is_named = named is None or dim in [one % spec.ndim for one in ([named] if isinstance(named, int) else named)]
-    return is_named and has_piece(spec, dim, 1)
+    return is_named and may_have_piece(spec, dim, 1)
 
 
 @_replicating_where
@@ -64,4 +64,4 @@ def shuffles_part_of_a_group(decision: Decision, mesh_dim: int) -> bool:
     if decision.name == "channel_shuffle":
         return dim == 1 and decision.argument("groups") != 1
     group = decision.argument("upscale_factor") ** 2
-    return dim == spec.ndim - 3 and any(holds(size % group != 0) for size in piece_sizes(spec, dim))
+    return dim == spec.ndim - 3 and any(may_hold(size % group != 0) for size in piece_sizes(spec, dim))

@@ -7,22 +7,18 @@ import torch
 
 from .. import _torch
 from .._torch import DTensor, decisions
+from .._torch.frames import hidden_from_dynamo
 from . import kinds
 from .decisions import Decision, Handled, Remedy, Replicated
-from .shares import NEUTRAL, neutral_term, replicated
+from .shares import NEUTRAL, cannot_hold, neutral_term, replicated
 from .views import after_write_to
 
 _FILLS = (torch.ops.aten.fill_.Scalar, torch.ops.aten.fill.Scalar)
 
 
-def review_number(decision: Decision) -> Remedy:
-    is_share = any(not decision.given[0].placements[dim].is_replicate() for dim in decision.mesh_dims())
-    return Handled(kinds.Kind.PARTIAL_NUMBER, _read_share) if is_share else None
-
-
 def review_fill(decision: Decision) -> Remedy:
     is_wrong = decision.op in _FILLS and decision.used is decision.given and _counts_twice(decision)
-    return Handled(kinds.Kind.PARTIAL, _fill_once) if is_wrong else None
+    return Handled(kinds.Kind.PARTIAL, _fill_once, warns_if_skipped=True) if is_wrong else None
 
 
 def review_division(decision: Decision) -> Remedy:
@@ -53,11 +49,10 @@ def _fill_once(op: _torch.Op, args: Any, kwargs: Any) -> Any:
     """One rank takes the value and the others a neutral term, so nothing is sent."""
     tensor, value = args
     spec = _torch.spec_of(tensor)
+    if any(type(placement) is _torch.NormPartial for placement in spec.placements) and value < 0:
+        raise cannot_hold(op, spec)
     neutral = neutral_term(spec, range(spec.mesh.ndim))
     local = op(_torch.local_of(tensor), value if neutral is None else neutral)
-    if any(type(placement) is _torch.NormPartial for placement in spec.placements) and value < 0:
-        message = "A partial norm cannot hold a negative value. Redistribute it to Replicate() before you fill it."
-        kinds.warn(kinds.Kind.PARTIAL, op, message)
     kinds.note(kinds.Kind.PARTIAL, op)
     if not _torch.schema_of(op).is_mutable:
         return decisions.wrap(local, spec)
@@ -65,15 +60,20 @@ def _fill_once(op: _torch.Op, args: Any, kwargs: Any) -> Any:
     return tensor
 
 
-def _read_share(op: _torch.Op, args: Any, kwargs: Any) -> Any:
-    """Programs often log a loss on one rank alone, so reducing it here could hang."""
-    [tensor] = args
-    message = (
-        f"This reads one rank's share of a DTensor with placements {tensor.placements}, not its value. "
-        "Call full_tensor() on every rank first, or to_local() if the share is what you want."
-    )
-    kinds.warn(kinds.Kind.PARTIAL_NUMBER, op, message)
-    return op(_torch.local_of(tensor))
+def making_once(stock: Callable[..., DTensor]) -> Callable[..., DTensor]:
+    """For `torch.distributed.tensor.full` and its kin, which give every rank the whole value as its term."""
+
+    @hidden_from_dynamo
+    def make(*args: Any, **kwargs: Any) -> DTensor:
+        tensor = stock(*args, **kwargs)
+        if any(placement.is_partial() for placement in tensor.placements) and kinds.is_on(kinds.Kind.PARTIAL):
+            kinds.note(kinds.Kind.PARTIAL, args[0].__name__)
+            spec = _torch.spec_of(tensor)
+            if spec.mesh.get_coordinate() and (neutral := neutral_term(spec, range(spec.mesh.ndim))) is not None:
+                _torch.local_of(tensor).detach().fill_(neutral)
+        return tensor
+
+    return make
 
 
 HANDLERS = {torch.ops.aten.linalg_pinv.atol_rtol_tensor: _with_reduced_keywords}

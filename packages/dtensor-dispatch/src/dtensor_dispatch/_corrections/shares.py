@@ -6,7 +6,6 @@ import torch
 
 from .. import _torch
 from .._torch import DTensor, DTensorSpec, Partial, Placement, decisions
-from . import kinds
 
 NEUTRAL = {"sum": 0, "product": 1}
 
@@ -67,9 +66,12 @@ def packed(tensor: DTensor) -> DTensor:
     return decisions.wrap(_torch.local_of(tensor).contiguous(), _torch.spec_of(tensor))
 
 
-def warn_of_lost_write(op: _torch.Op, kind: kinds.Kind = kinds.Kind.LOST_WRITE) -> None:
-    message = (
-        f"{op} writes to a redistributed copy of a DTensor, so the DTensor does not change. "
-        "Redistribute it to Replicate() first, or use an op that is not in place."
+def can_take(target: DTensorSpec, value: DTensorSpec) -> bool:
+    return all(can_share_out(target.placements[dim]) for dim in shared_out_dims(value, target))
+
+
+def cannot_hold(op: _torch.Op, target: DTensorSpec) -> RuntimeError:
+    return RuntimeError(
+        f"{op} writes to a DTensor with placements {target.placements}, which cannot hold every value. "
+        "Redistribute it to Replicate() or call full_tensor() first, or use an op that is not in place."
     )
-    kinds.warn(kind, op, message)

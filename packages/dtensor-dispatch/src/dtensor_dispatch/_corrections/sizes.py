@@ -6,7 +6,7 @@ A tracer's size may be a symbol. Asking whether something `holds` of it adds a g
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from .. import _torch
 from .._torch import DTensorSpec
@@ -19,6 +19,11 @@ def has_symbols(spec: DTensorSpec) -> bool:
 def holds(condition: Any) -> bool:
     """False if it depends on data that a tracer does not have."""
     return condition if type(condition) is bool else guard_or_false(condition)
+
+
+def may_hold(condition: Any) -> bool:
+    """True if it depends on data that a tracer does not have."""
+    return condition if type(condition) is bool else guard_or_true(condition)
 
 
 def sharded_dim(placement: Any) -> int | None:
@@ -49,15 +54,20 @@ def has_piece(spec: DTensorSpec, dim: int, length: int) -> bool:
     return any(holds(size == length) for size in piece_sizes(spec, dim))
 
 
+def may_have_piece(spec: DTensorSpec, dim: int, length: int) -> bool:
+    return any(may_hold(size == length) for size in piece_sizes(spec, dim))
+
+
 def is_uneven(spec: DTensorSpec, dim: int) -> bool:
+    """Or may be, for some data."""
     count = 1
     for placement, size in zip(spec.placements, spec.mesh.shape, strict=True):
         if sharded_dim(placement) == dim:
             count *= size * getattr(placement, "split_factor", 1)
-    if not holds(spec.shape[dim] % count != 0):
+    if not may_hold(spec.shape[dim] % count != 0):
         return False
     first, *others = piece_sizes(spec, dim)
-    return any(holds(size != first) for size in others)
+    return any(may_hold(size != first) for size in others)
 
 
 def chunk_length(size: int, count: int, index: int) -> int:

@@ -3,13 +3,14 @@
 import types
 
 from .._engine import lru
+from .._engine.collectives import extremes
 from .._patching.installer import Installer
 from .._torch import decisions
-from . import copies, features, graphs, keys, kinds, lookups, views
+from . import copies, features, graphs, keys, kinds, lookups, losses, nans, views
 
 installer = Installer(features.FEATURES)
 
-# What _engine/ops/corrections.pxi reads and calls.
+# What _engine/ops/corrections.pxi and _features/loss_parallel read and call.
 FOR_THE_LOOP = types.SimpleNamespace(records=copies.real, views=views, zero_foreign_rows=lookups.zero_foreign_rows)
 
 
@@ -43,8 +44,10 @@ def undo() -> None:
 
 
 def _forget() -> None:
-    FOR_THE_LOOP.follows_views = kinds.Kind.COPIED_VIEW in kinds.chosen
-    if not FOR_THE_LOOP.follows_views:
+    FOR_THE_LOOP.follows_views = views.are_followed()
+    FOR_THE_LOOP.handlers = losses.HANDLERS if kinds.Kind.LOSS_PARALLEL in kinds.chosen else {}
+    extremes.Choice.on_use = nans.note if kinds.Kind.LOST_NAN in kinds.chosen else None
+    if kinds.Kind.COPIED_VIEW not in kinds.chosen:
         views.forget()
     keys.forget()
     lru.clear_all()

@@ -9,12 +9,14 @@ from .._torch import RELEASE
 from . import (
     conjugates,
     empty_shards,
+    flags,
     fused,
     integers,
     keys,
     lookups,
     means,
     mismatched_shards,
+    numbers,
     partials,
     reshapes,
     results,
@@ -36,7 +38,8 @@ class Row(NamedTuple):
 
 # The first that objects to a decision has its way.
 ROWS = [
-    Row(Kind.PARTIAL_NUMBER, "_local_scalar_dense", partials.review_number),
+    Row(Kind.PARTIAL_NUMBER, "_local_scalar_dense", numbers.review),
+    Row(Kind.FLAG, "equal", flags.review_equal),
     Row(Kind.PARTIAL, "fill_?", partials.review_fill),
     Row(Kind.PARTIAL, "div_?", partials.review_division),
     Row(Kind.PARTIAL, "(?!new_|.*_like$).*", terms.review),  # those read no values

@@ -13,6 +13,8 @@ from .kinds import Kind
 _NOT_MONOTONIC = frozenset({"linalg_vector_norm", "norm", "_foreach_norm", "threshold"}) | {
     f"special_{scaled}modified_bessel_k{order}" for scaled in ("", "scaled_") for order in (0, 1)
 }
+# They turn one rank's NaN into a number, which another rank's term may then beat.
+_REPLACE_NAN = frozenset({"nan_to_num", "sign", "sgn", "fmax", "fmin", "_foreach_sign"})
 # Their rules take a partial norm for a partial sum.
 _SUMMING = frozenset({"sum", "nansum", "any"})
 
@@ -36,7 +38,7 @@ def _needs_value(stem: str, placement: Any, operand: DTensorSpec, result: DTenso
     if type(placement) is not Partial:
         return False
     if placement.reduce_op in ("max", "min"):
-        return stem in _NOT_MONOTONIC or target.is_complex
+        return stem in _NOT_MONOTONIC or target.is_complex or (stem in _REPLACE_NAN and source.is_floating_point)
     if placement.reduce_op == "sum" and torch.bool in (source, target):  # booleans add up to their `or`
         return source is not target
     return is_integral(target) and (not is_integral(source) or stem.startswith("avg_pool"))  # each term is truncated

@@ -13,7 +13,7 @@ from .._core import Layout
 from .._engine import specs
 from .._engine.ops.effects import written_in
 from .._torch import DTensor, DTensorSpec, decisions, storages
-from .._torch.frames import hidden_from_dynamo
+from .._torch.frames import hidden_from_dynamo, is_called_by
 from . import copies, kinds
 from .decisions import dtype_of
 
@@ -25,6 +25,11 @@ class _Seen:
 
     traced_copy = False
     stale_copy = False
+
+
+def are_followed() -> bool:
+    """Also if the correction is skipped, so that a lost write can be warned of."""
+    return kinds.is_on(kinds.Kind.COPIED_VIEW) or kinds.is_skipped(kinds.Kind.COPIED_VIEW)
 
 
 def forget() -> None:
@@ -75,13 +80,15 @@ def noting_copies(stock: Callable[..., None]) -> Callable[..., None]:
 
 def _note_copy(op: _torch.Op, args: Any, base: Any, source: DTensorSpec, made: Any, target: DTensorSpec) -> None:
     base, made = storages.without_async(base), storages.without_async(made)
-    records = copies.records_for(made) if kinds.is_on(kinds.Kind.COPIED_VIEW) else None
+    records = copies.records_for(made) if are_followed() else None
     if records is None or copies.records_for(base) is not records or not _gives_a_view(op, source, args):
         return
     if records is copies.real:
         then = storages.geometry_of(made), storages.geometry_of(base), storages.version_of(base)
-    else:
+    elif kinds.is_rehearsing() or storages.is_in_a_graph(made):
         then, _Seen.traced_copy = (made, base, 0), True
+    else:  # as when torch makes the example of an input that is a view. Its base is no part of the graph.
+        return
     if copies.address_of(made) != copies.address_of(base):
         records.add(copies.Copy(op, args, base, source, target, then), made)
 
@@ -113,29 +120,25 @@ def after_write(op: _torch.Op, args: Any, kwargs: Any) -> None:
                 after_write_to(op, tensor)
 
 
-def after_write_to(op: _torch.Op, tensor: DTensor) -> None:
+def after_write_to(op: Any, tensor: DTensor) -> None:
     local = storages.without_async(_slot.__get__(tensor))
     records = copies.records_for(local) if tensor.shape.count(0) == 0 else None
-    if records is not None and records.follows(local):
+    if records is None or not records.follows(local):
+        return
+    if not kinds.is_on(kinds.Kind.COPIED_VIEW):
+        return kinds.warn(kinds.Kind.COPIED_VIEW, op)
+    try:
         with storages.unseen(records is not copies.real):
             records.spread(op, local)
+    finally:
         _watch_reads(records)
 
 
-def counting_as_write(stock: Callable[..., None]) -> Callable[..., None]:
-    """This is how a compiled graph says that it writes to an input."""
-
-    @hidden_from_dynamo
-    def increment_version(tensors: Any) -> None:
-        if copies.real.copies_of:
-            tensors = list(tensors)
-            for local in (storages.without_async(_slot.__get__(one)) for one in tensors if isinstance(one, DTensor)):
-                if copies.records_for(local) is copies.real:
-                    copies.real.mark_stale(copies.address_of(local))
-            _watch_reads(copies.real)
-        stock(tensors)
-
-    return increment_version
+def address_of_real(value: Any) -> int | None:
+    """That of a DTensor's memory, if it is a redistributed copy or has one."""
+    local = storages.without_async(_slot.__get__(value)) if isinstance(value, DTensor) else None
+    is_followed = local is not None and copies.records_for(local) is copies.real and copies.real.follows(local)
+    return copies.address_of(local) if is_followed else None  # type: ignore[arg-type]
 
 
 def _watch_reads(records: copies.Records) -> None:
@@ -159,7 +162,7 @@ def _read_local(tensor: DTensor) -> Any:
     if records is None or not records.stale or (address := copies.address_of(inner)) not in records.stale:
         return local
     # One rank alone often prints a tensor, and would wait for the others.
-    if not storages.is_printing(inspect.currentframe()):
+    if not is_called_by("__repr__"):
         with storages.unseen(records is not copies.real):
             records.refresh(address)
     return local

@@ -1,10 +1,12 @@
 """Ops that torch runs on each shard alone, although they work across the dimension that is sharded."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from .. import _torch
 from .._torch import DTensorSpec, decisions
+from .._torch.frames import hidden_from_dynamo
 from . import boxes, kinds
 from .decisions import Decision, Handled, Remedy, Replicated, Restated
 from .shares import neutral_term
@@ -58,6 +60,22 @@ def counted_on_each_rank(decision: Decision) -> Remedy:
     """With `scale_grad_by_freq`, each rank would divide by how often an index is among its own."""
     found = [dim for dim in decision.mesh_dims() if sharded_dim(decision.used[1].placements[dim]) is not None]
     return Replicated(kinds.Kind.SPLIT, found) if found and decision.argument("scale_grad_by_freq") else None
+
+
+def in_order_of_indices(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """`argmax` takes the first of the ranks' equal candidates, which need not be the first in the tensor."""
+
+    @hidden_from_dynamo
+    def gather(dim: int, indices: Any, values: Any, mesh: _torch.DeviceMesh, mesh_dims: list[int]) -> Any:
+        are_in_order = len(mesh_dims) == 1 and indices.ndim > 1  # so a dimension was named, and is cut once
+        values, indices = stock(dim, indices, values, mesh, mesh_dims)
+        if are_in_order or not kinds.is_on(kinds.Kind.SPLIT):
+            return values, indices
+        kinds.note(kinds.Kind.SPLIT, "argmax")
+        indices, order = indices.sort(dim)
+        return values.gather(dim, order), indices
+
+    return gather
 
 
 def pooled_across_ranks(decision: Decision) -> Remedy:

@@ -10,7 +10,7 @@ from .._engine.ops.effects import written_in
 from .._torch import DTensor, decisions
 from . import kinds
 from .decisions import Decision, Handled, Remedy, with_operands
-from .shares import can_share_out, moved_exactly, packed, shared_out_dims, term_for, warn_of_lost_write
+from .shares import can_take, cannot_hold, moved_exactly, packed, term_for
 from .views import after_write_to
 
 
@@ -26,7 +26,9 @@ def review(decision: Decision) -> Remedy:
         used.placements if position in written and used.placements != given.placements else None
         for position, given, used in zip(positions, decision.given, decision.used, strict=True)
     ]
-    return Handled(kinds.Kind.LOST_WRITE, functools.partial(_through_copies, targets)) if any(targets) else None
+    if not any(targets):
+        return None
+    return Handled(kinds.Kind.LOST_WRITE, functools.partial(_through_copies, targets), warns_if_skipped=True)
 
 
 def _running_statistics(decision: Decision) -> dict[int, str]:
@@ -43,6 +45,8 @@ def _through_copies(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -
     def copy(tensor: torch.Tensor, placements: Any) -> torch.Tensor:
         if not isinstance(tensor, DTensor):
             return tensor
+        if not can_take(spec := _torch.spec_of(tensor), decisions.placed(spec, placements)):
+            raise cannot_hold(op, spec)
         originals.append((tensor, packed(moved_exactly(tensor, placements))))
         return originals[-1][1]
 
@@ -55,8 +59,8 @@ def _through_copies(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -
 def store(op: _torch.Op, original: DTensor, value: DTensor, kind: kinds.Kind = kinds.Kind.LOST_WRITE) -> None:
     """Give `original` this value, in the layout and the memory that it has, which its views share."""
     given, wanted = _torch.spec_of(value), _torch.spec_of(original)
-    if not all(can_share_out(wanted.placements[dim]) for dim in shared_out_dims(given, wanted)):
-        return warn_of_lost_write(op)
+    if not can_take(wanted, given):
+        raise cannot_hold(op, wanted)
     _torch.local_of(original).copy_(term_for(wanted, _torch.local_of(value), given))
     kinds.note(kind, op)
     after_write_to(op, original)

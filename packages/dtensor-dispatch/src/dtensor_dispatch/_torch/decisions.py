@@ -157,6 +157,10 @@ def have_same_groups(left: Any, right: Any) -> bool:
     return bool(getattr(left, "_dim_group_names", None) == getattr(right, "_dim_group_names", None))
 
 
+def is_slice(mesh: DeviceMesh) -> bool:
+    return mesh.size() < mesh._get_root_mesh().size()
+
+
 def members_of(mesh: DeviceMesh) -> tuple[int, ...]:
     if mesh not in _members:
         with without_modes(), torch._C.DisableTorchFunction():  # a tracer must not see these ops

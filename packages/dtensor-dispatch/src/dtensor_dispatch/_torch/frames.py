@@ -1,5 +1,6 @@
-"""Keeping Dynamo out of our functions that torch calls."""
+"""The frames of our functions that torch calls."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,3 +15,14 @@ def hidden_from_dynamo(function: _Function) -> _Function:
     """An op may run eagerly in a compiled region. Dynamo passes over torch's frames there, but would compile ours."""
     set_code_exec_strategy(function.__code__, _SKIP_WITH_CALLEES)
     return function
+
+
+def passed_over_by_dynamo(function: _Function) -> _Function:
+    """For one that calls the user's code, which Dynamo must still see. It is still traced inside a compiled caller."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
+    return function
+
+
+def is_called_by(name: str) -> bool:
+    """Whether the function that asks was called directly by one of this name."""
+    return sys._getframe(2).f_code.co_name == name

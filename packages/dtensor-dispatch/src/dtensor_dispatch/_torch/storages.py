@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from . import DTENSOR_SLOTS, AsyncCollectiveTensor, DTensor
@@ -42,11 +43,6 @@ def geometry_of(tensor: Any) -> Geometry:
     )
 
 
-def is_printing(frame: Any) -> bool:
-    """Whether this frame was called by DTensor's `repr`."""
-    return frame.f_back is not None and frame.f_back.f_code.co_name == "__repr__"
-
-
 def address_of(storage: torch.UntypedStorage) -> int:
     """That of the C++ object, which native code can also read."""
     return int(storage._cdata)
@@ -61,6 +57,11 @@ def tracer_of(local: Any) -> Any:
     if type(local) is FunctionalTensor:
         return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
     return local.fake_mode if type(local) is FakeTensor else None
+
+
+def is_in_a_graph(local: Any) -> bool:
+    """For a traced tensor: whether ops on it are recorded, or will be."""
+    return type(local) is FunctionalTensor or get_proxy_mode() is not None
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -3,9 +3,11 @@
 They give what stock gives, strides included, by the same collectives on the same groups.
 """
 
+import contextlib
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from ..._torch import rules
 from .. import masks
 from ..failures import Unsupported
 from ..records import Instruction, Program
+from . import extremes
 
 aten: Any = torch.ops.aten
 
@@ -56,7 +59,8 @@ class Steps:
             case Replicate(), Opaque(original=norm):
                 self.divide(math.pow(axis.size, 1 / rules.norm_order(norm)))
             case Partial(), Shard():
-                self._reduce_scatter(source, target, axis)
+                with self._reducing(source) as reduce_op:
+                    self._reduce_scatter(reduce_op, target, axis)
             case Shard(), Shard():
                 self._all_to_all(source, target, axis, whole)
             case Replicate(), Partial(reduce_op="sum"):
@@ -69,9 +73,8 @@ class Steps:
                 raise Unsupported(f"{Reason.NOT_IN_THIS_TORCH}: from {_name(source)} to {_name(target)}")
             case Replicate() | Partial() | Shard() | StridedShard(), Replicate() | Shard() | StridedShard():
                 if isinstance(source, Partial):
-                    self._add(
-                        _torch.collectives.all_reduce.default, source.reduce_op.lower(), axis.group, is_collective=True
-                    )
+                    with self._reducing(source) as reduce_op:
+                        self._add(_torch.collectives.all_reduce.default, reduce_op, axis.group, is_collective=True)
                 elif isinstance(source, Shard | StridedShard):
                     self._gather(source, axis, whole[source.dim])
                 if isinstance(target, Shard | StridedShard):
@@ -81,6 +84,17 @@ class Steps:
 
     def divide(self, divisor: float) -> None:
         self._add(aten.div.Scalar, divisor)
+
+    @contextlib.contextmanager
+    def _reducing(self, source: Partial) -> Iterator[str]:
+        reduce_op, note_use = source.reduce_op.lower(), extremes.Choice.on_use
+        if note_use is None or not extremes.may_lose_nan(reduce_op, self.dtype):
+            yield reduce_op
+            return
+        note_use()
+        self._add(extremes.ToIntegers(reduce_op))
+        yield reduce_op
+        self._add(extremes.ToFloats(self.dtype))
 
     def _reduce_norm(self, order: float, target: Placement, axis: Axis, whole: list[int]) -> None:
         widens = self.dtype in (torch.float16, torch.bfloat16) and _torch.REDUCES_NORMS_IN_FLOAT
@@ -121,7 +135,7 @@ class Steps:
             lengths += [run.length for run in runs] + [padded - sum(run.length for run in runs)]
         self._rearrange(placement.dim, lengths, [place for _, place in sorted(places)])
 
-    def _reduce_scatter(self, source: Partial, target: Shard, axis: Axis) -> None:
+    def _reduce_scatter(self, reduce_op: str, target: Shard, axis: Axis) -> None:
         dim, length = target.dim, self.shape[target.dim]
         padded = padded_length(target, length, axis.size)
         self._pad(dim, padded * axis.size)
@@ -129,7 +143,7 @@ class Steps:
         if dim:
             self._regroup(axis.size, dim, 0)
         scatter = _torch.collectives.reduce_scatter_tensor.default
-        self._add(scatter, source.reduce_op.lower(), axis.size, axis.group, is_collective=True)
+        self._add(scatter, reduce_op, axis.size, axis.group, is_collective=True)
         self.shape[dim] = padded
         self._narrow(dim, 0, chunk(length, axis.size, axis.rank).length)
 

@@ -1,6 +1,7 @@
 """The shortcut of the function behind `local_map`. Removable once torch's costs little more than the boundary does."""
 
 import functools
+import inspect
 from typing import Any
 
 from ..._patching.feature import Feature
@@ -17,7 +18,8 @@ def _install(patches: Patches) -> None:
 
 @functools.cache
 def _shortcut(native: Any, body: Any) -> Any:
-    return native.local_map_shortcut(body, body.__code__.co_varnames[: body.__code__.co_argcount], LOCAL_MAP.watch)
+    code = inspect.unwrap(body).__code__
+    return native.local_map_shortcut(body, code.co_varnames[: code.co_argcount], LOCAL_MAP.watch)
 
 
 LOCAL_MAP = Feature(

@@ -34,6 +34,8 @@ cdef object answer_local_map(Shortcut shortcut, no_subject, no_argument, ReadCal
         reason = SPMD_TYPES
     if reason is None and not (kwargs and kwargs.keys() & shortcut.parameters):
         first = first_dtensor_if_usual(args, placements, grad_placements, may_redistribute)
+    if first is not None and not are_cut_evenly(args, placements):
+        first, reason = None, UNEVEN_ARGUMENTS
     if first is None:
         local_map_counters.take_apart(reason or NESTED_ARGUMENTS)
         return call.on_stock()
@@ -71,6 +73,35 @@ cdef object first_dtensor_if_usual(list args, placements, grad_placements, bint 
             if not is_leaf or (placements is not None and placements[i] is not None):
                 return None
     return first
+
+
+cdef bint are_cut_evenly(list args, placements) except -1:
+    """As the function will get them. If not, _corrections/mapped_results.py must see the call."""
+    cdef Py_ssize_t i, dim, count
+    cdef Ref spec, mesh
+    cdef Ints whole
+    cdef vector[int64_t] sizes
+    for i, value in enumerate(args):
+        if Py_TYPE(value) != shim.dtensor_type:
+            continue
+        if identify(<PyObject*>value, &spec, &mesh) is not None:
+            return False
+        whole = tensor_of(<PyObject*>value).sizes()
+        sizes.clear()
+        for dim in range(<Py_ssize_t>whole.size()):
+            sizes.push_back(whole[dim])
+        cuts = placements_of(value) if placements is None else placements[i]
+        for placement, count in zip(cuts, (<object>spec.get()).layout.mesh.shape):
+            is_strided = type(placement) is torch_names.StridedShard
+            if is_strided or type(placement) is torch_names.Shard:
+                dim = placement.dim
+                dim += <Py_ssize_t>sizes.size() if dim < 0 else 0
+                if not 0 <= dim < <Py_ssize_t>sizes.size():
+                    return False
+                if sizes[dim] % (count * placement.split_factor if is_strided else count):
+                    return False
+                sizes[dim] //= count
+    return True
 
 
 cdef int unwrap_mapped(list args, placements, grad_placements, bint may_redistribute) except -1:
@@ -126,6 +157,8 @@ cdef inline object made_dtensor_now(local, mesh, placements, bint needs_no_view)
 
 class NoDTensor:
     """torch wraps results only if an argument is a DTensor. This passes for one, and has nothing to unwrap."""
+
+    shape = placements = ()
 
     @property
     def __class__(self):

@@ -37,6 +37,13 @@ cdef int serve_loss_op(Signature signature, const Op& op, Stack* stack) except -
     call.count = signature.parameters.size()
     call.arguments = stack.data() + stack.size() - call.count
     reason = PATCHED if handlers_watch.objects() else find_operands(&call, takes_plain=True)
+    if reason is None and (corrected := for_corrections.handlers.get(signature.op)) is not None:
+        # It works on local tensors and asks torch nothing, so there is nothing to plan.
+        signature.counters.count(HIT)
+        profiled.enter("PythonSubclass")
+        values.push_back(shim.to_result(op, 0, call_python(corrected, tuple(real_arguments(signature, &call)))))
+        replace_arguments(stack, call.count, values)
+        return 1
     if reason is None and not write_handled_key(key, signature, &call):
         reason = UNKEYABLE
     if reason is not None:
