@@ -6,6 +6,9 @@ import os
 import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor._ops._math_ops import _NormPartial
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from support.dtensors import RELEASE
 
 SEED = os.environ.get("CONFORMANCE_SEED", "0")
 SUM, AVERAGE, PRODUCT, NORM = Partial(), Partial("avg"), Partial("product"), _NormPartial(2)
@@ -24,7 +27,13 @@ def can_be(x, partial):
 
 
 def placements_for(x, *partials):
-    return [Replicate(), *map(Shard, range(x.dim())), *(one for one in partials if can_be(x, one))]
+    return [Replicate(), *map(Shard, range(x.dim())), *strided_for(x), *(one for one in partials if can_be(x, one))]
+
+
+def strided_for(x):
+    """As if two dimensions had been folded, the second of them sharded. Before torch 2.12, no op makes these."""
+    folded = [dim for dim, size in enumerate(x.shape) if size > 2]
+    return [_StridedShard(dim, split_factor=2) for dim in folded if RELEASE >= (2, 12)]
 
 
 def every_line(tensors, partials=(SUM, AVERAGE, PRODUCT, NORM, *EXTREMES)):

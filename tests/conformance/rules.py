@@ -15,14 +15,15 @@ import warnings
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Partial, Replicate, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor._dtensor_spec import TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import dtensor_dispatch
 from dtensor_dispatch._corrections.decisions import Decision
 from dtensor_dispatch._torch import decisions, rules
-from support.truth import difference, is_finite, term_of
+from support.truth import difference, folded_spec, is_finite, term_of
 
 from .aten_calls import calls_of, copied, variations
 from .harness import TooSlow, time_limit
@@ -64,6 +65,10 @@ def pieces(tensor, given, used, count):
         longest = -(-tensor.size(used.dim) // count)
         cuts = [min(longest * rank, tensor.size(used.dim)) for rank in range(1, count)]
         return copied(list(tensor.tensor_split(cuts, used.dim)))
+    if type(used) is _StridedShard:
+        cut = Shard(used.dim)
+        parts = [pieces(part, cut, cut, count) for part in pieces(tensor, cut, cut, used.split_factor)]
+        return [torch.cat(own, used.dim) for own in zip(*parts, strict=True)]
     if used.is_partial() and repr(used) == repr(given):
         return [term_of(tensor, used, rank, count) for rank in range(count)]
     if type(used) not in (Partial, Replicate) or used.is_partial("product"):
@@ -73,9 +78,12 @@ def pieces(tensor, given, used, count):
 
 def put_together(results, placement, like):
     """The wholes that the ranks would gather."""
-    if type(placement) is Shard:
-        shapes = [piece.shape for piece in pieces(like, placement, placement, len(results))]
-        return [torch.cat(results, placement.dim)] if [x.shape for x in results] == shapes else [None]
+    if type(placement) in (Shard, _StridedShard):
+        if [x.shape for x in results] != [x.shape for x in pieces(like, placement, placement, len(results))]:
+            return [None]
+        places = torch.arange(like.size(placement.dim)).view(*[1] * placement.dim, -1)
+        order = torch.cat(pieces(places, placement, placement, len(results)), placement.dim).flatten().argsort()
+        return [torch.cat(results, placement.dim)[(slice(None),) * placement.dim + (order,)]]
     if placement.is_replicate():
         return results
     if type(placement) not in (Partial, type(NORM)):
@@ -135,7 +143,7 @@ def check_call(op, args, kwargs, mesh):
     propagator = rules.private_propagator(infer, lambda stock, schema: stock(schema))
     for line in lines:
         specs = (
-            DTensorSpec(mesh, (at,), TensorMeta(x.shape, x.stride(), x.dtype))
+            folded_spec(mesh, (at,), TensorMeta(x.shape, x.stride(), x.dtype))
             for x, at in zip(tensors, line, strict=True)
         )
         schema = rules.op_schema(op, tree_map_only(torch.Tensor, lambda _, specs=specs: next(specs), args), kwargs)

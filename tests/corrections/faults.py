@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.experimental import local_map
 from torch.distributed.tensor.parallel import loss_parallel
 
@@ -92,11 +92,11 @@ def unscale(*gradients):
     return found
 
 
-def compare_on_slices(x, y):
+def compare_on_slices(x, y, row_of=lambda mesh: mesh["tp"]):
     """Each row of the mesh compares its own rows."""
     if not isinstance(x, DTensor):
         return torch.equal(*(one[torch.distributed.get_rank() // 2] for one in (x, y)))
-    return torch.equal(*(DTensor.from_local(one.to_local(), one.device_mesh["tp"], [COLUMNS]) for one in (x, y)))
+    return torch.equal(*(DTensor.from_local(one.to_local(), row_of(one.device_mesh), [COLUMNS]) for one in (x, y)))
 
 
 def distribute_as_sum(x):
@@ -107,6 +107,11 @@ def threes_as_sum(x):
     if not isinstance(x, DTensor):
         return torch.full(x.shape, 3.0)
     return torch.distributed.tensor.full(x.shape, 3.0, device_mesh=x.device_mesh, placements=[SUM])
+
+
+def gradient_through_own_part(x):
+    folded = x.flatten().requires_grad_()
+    return torch.autograd.grad((folded.to_local() if isinstance(x, DTensor) else folded).square().sum(), folded)
 
 
 def with_nans(x):
@@ -139,6 +144,13 @@ FAULTS = {
         mesh_shape=(2, 2),
         compiles=False,
     ),
+    "comparing on meshes of their own": Fault(
+        Kind.FLAG,
+        lambda x, y: compare_on_slices(x, y, lambda mesh: DeviceMesh.from_group(mesh.get_group("tp"), "cpu")),
+        [(grid(2, 2), ROWS, COLUMNS), (grid(2, 2) * torch.tensor([[1], [2]]), ROWS, COLUMNS)],
+        mesh_shape=(2, 2),
+        compiles=False,
+    ),
     "distributing integers": Fault(Kind.DIVIDED_INTEGER, distribute_as_sum, [(integers(3, 5), WHOLE)]),
     "making a sum": Fault(Kind.PARTIAL, threes_as_sum, [(grid(2), WHOLE)]),
     "the first of equal maxima": Fault(Kind.SPLIT, torch.argmax, [(integers([0, 1], [1, 0]), COLUMNS)]),
@@ -153,6 +165,7 @@ FAULTS = {
         lambda x, index: x.gather(0, index),
         [(grid(4, 6), ROWS), (integers([3, 0, 1, 2, 0, 3]), WHOLE)],
         mesh_shape=(3,),
+        compiles=False,  # from torch 2.16, the rule raises for symbolic sizes
     ),
     "a mean loss over an odd batch": Fault(
         Kind.MEAN, F.mse_loss, [(torch.tensor([1.0, 2.0, 6.0]), ROWS), (torch.zeros(3), ROWS)], differentiate=True
@@ -358,6 +371,21 @@ FAULTS = {
         [(grid(2, 4, 4, 3), COLUMNS, COLUMNS), (grid(5, 3), WHOLE, WHOLE)],
         differentiate=True,
         mesh_shape=(2, 2),
+        versions=since("2.12"),
+        compiles=False,
+    ),
+    "the gradient of the local part of a folded tensor": Fault(
+        Kind.RESHAPE,
+        gradient_through_own_part,
+        [(grid(2, 4, 4), COLUMNS, Shard(2))],
+        mesh_shape=(2, 2),
+        versions=since("2.12"),
+        compiles=False,
+    ),
+    "the imaginary part of a folded tensor": Fault(
+        Kind.RESHAPE,
+        lambda x: x.flatten().imag,
+        [(torch.complex(grid(2, 2), grid(2, 2).cos()), COLUMNS)],
         versions=since("2.12"),
         compiles=False,
     ),

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import loss_parallel
 
 import dtensor_dispatch
+from dtensor_dispatch._corrections import views
 from support.dtensors import RELEASE, collectives, on_stock, replayed
 from support.ranks import on_ranks
 from support.truth import difference, spread
@@ -32,6 +33,14 @@ def with_hook_in_place(log_p, targets):
     return F.nll_loss(log_p, targets)
 
 
+def with_hook_on_data(log_p, targets):
+    def double(gradient):
+        gradient.data.mul_(2)
+
+    log_p.register_hook(double)
+    return F.nll_loss(log_p, targets)
+
+
 # Of log-probabilities and targets. Stock is right for the first few.
 ONLY_NLL = [
     F.nll_loss,
@@ -49,6 +58,7 @@ OTHER_USES = [
     lambda log_p, targets: (log_p.detach().flip(0).exp() * log_p).sum(),
     with_hook,
     with_hook_in_place,
+    with_hook_on_data,
 ]
 
 
@@ -119,6 +129,17 @@ def test_an_image_and_a_partial_gradient_of_the_loss(mesh):
     with loss_parallel():
         F.cross_entropy(ours, targets).backward(spread(torch.ones(3), mesh, ROWS).sum())
     assert not difference(ours.grad, plain.grad)
+
+
+@on_ranks(2)
+def test_weights_may_be_wider_than_the_logits(mesh):
+    def loss(log_p, targets):
+        return F.nll_loss(log_p, targets, grid(5).abs())
+
+    dtensor_dispatch.enable(strict=True)
+    got = gradient(loss, *operands(mesh, torch.bfloat16)).full_tensor()
+    torch.testing.assert_close(got, gradient(loss, grid(6, 5), TARGETS).bfloat16(), rtol=0.05, atol=1e-3)
+    assert not views.facts
 
 
 @on_ranks(2)

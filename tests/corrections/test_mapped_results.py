@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import local_map
 
 import dtensor_dispatch
@@ -11,7 +12,7 @@ from support.dtensors import collectives, layouts
 from support.ranks import on_ranks
 from support.truth import difference, spread
 
-from .faults import ROWS, WHOLE, grid
+from .faults import COLUMNS, ROWS, WHOLE, grid
 
 
 @on_ranks((3,), (2, 2))
@@ -25,10 +26,27 @@ def test_results_have_their_true_shapes(mesh):
         assert not issued or shape != (12, 12)
 
 
+@on_ranks(2, 2)
+def test_each_row_of_the_mesh_may_have_its_own_number_of_tokens(mesh):
+    dtensor_dispatch.enable(strict=True)
+    own = grid(3 + mesh.get_local_rank("dp"), 2)
+    mapped = local_map(torch.sin, [ROWS, ROWS], ([ROWS, ROWS],), redistribute_inputs=True)
+    result = mapped(DTensor.from_local(own, mesh, [ROWS, WHOLE]))
+    assert torch.equal(result.to_local(), own.sin().chunk(2)[mesh.get_local_rank("tp")])
+
+
+@on_ranks(2)
+def test_a_view_stays_one(mesh):
+    dtensor_dispatch.enable(strict=True)
+    x = spread(grid(5, 2), mesh, ROWS)
+    result = local_map(torch.t, [COLUMNS], ([ROWS],))(x).mul_(2)
+    assert result.stride() == (1, 2) and not difference(x, grid(5, 2) * 2)
+
+
 @on_ranks(2)
 def test_shards_that_no_tensor_has_raise_on_every_rank(mesh):
     dtensor_dispatch.enable(strict=True)
-    with pytest.raises(ValueError, match=r"shapes \[\(6,\), \(4,\)\]"):
+    with pytest.raises(ValueError, match=r"shapes \[\[6\], \[4\]\]"):
         local_map(torch.flatten, [ROWS], ([ROWS],))(spread(grid(5, 2), mesh, ROWS))
 
 

@@ -1,5 +1,6 @@
 """Reading a partial tensor as a number."""
 
+import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import Partial
 
 import dtensor_dispatch
-from dtensor_dispatch._corrections import numbers
+from dtensor_dispatch._corrections import agreement, numbers
 from support.dtensors import collectives
 from support.ranks import on_ranks
 from support.truth import spread
@@ -67,14 +68,29 @@ def test_a_late_rank_never_meets_another_call(mesh):
 
 
 @on_ranks(2)
-def test_ranks_at_other_lines_do_not_meet(mesh):
+def test_ranks_that_come_through_other_calls_do_not_meet(mesh):
+    def scalar(tensor):
+        return tensor.item()
+
     dtensor_dispatch.enable(strict=True)
     first, second = (spread(torch.tensor(value), mesh, SUM) for value in (1.0, 2.0))
     with impatient, pytest.raises(RuntimeError, match="in time"):
         if mesh.get_rank():
-            first.item()
+            scalar(first)
         else:
-            second.item()
+            scalar(second)
+
+
+@on_ranks(2)
+def test_a_restart_forgets_a_rank_that_was_left_waiting(mesh):
+    dtensor_dispatch.enable(strict=True)
+    total, found = spread(torch.tensor(3.0), mesh, SUM), []
+    for readers in ([0], [0, 1]):
+        agreement._standings.clear(), numbers._closed.clear(), dtensor_dispatch.clear_cache()  # as in a new process
+        total.neg(), dist.barrier()
+        with mock.patch.object(numbers, "PATIENCE", 60 if 1 in readers else 0.2), contextlib.suppress(RuntimeError):
+            found += [total.item() for rank in readers if rank == mesh.get_rank()]
+    assert found == [3]
 
 
 @on_ranks(2)

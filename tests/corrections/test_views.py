@@ -14,11 +14,11 @@ from torch.utils._pytree import tree_map
 import aot_glue
 import dtensor_dispatch
 from dtensor_dispatch._corrections import boxes, copies
-from support.dtensors import collectives, declined, on_stock, replayed
+from support.dtensors import RELEASE, collectives, declined, on_stock, replayed
 from support.ranks import on_ranks
 from support.truth import difference, spread
 
-from .faults import COLUMNS, ROWS, SUM, WHOLE, grid
+from .faults import COLUMNS, ROWS, SUM, WHOLE, grid, normalise_batch
 
 
 def read_after_a_write_to_the_base(x):
@@ -158,6 +158,32 @@ def test_a_compiled_write_to_a_view_reaches_its_base(mesh, compile):
         for _ in range(3):
             double(ours[1:]), plain[1:].mul_(2)
             assert not difference(ours, plain)
+
+
+@on_ranks(2)
+def test_a_graph_may_hold_what_it_writes_to(mesh):
+    dtensor_dispatch.enable(strict=True)
+    weight, x = torch.nn.Parameter(spread(grid(4, 2), mesh, ROWS)), spread(grid(4, 2), mesh, ROWS)
+    weight.grad, rows, static = torch.ones_like(weight), weight.detach()[1:], x[1:]
+    torch._dynamo.mark_static_address(static, guard=True)
+    step = torch.compile(torch.optim.SGD([weight], 1).step, backend="aot_eager")
+    double = torch.compile(lambda: static.mul_(2).sum(), backend="aot_eager")
+    for steps in (1, 2):
+        step(), double()
+        assert not difference((rows, x[1:]), (grid(4, 2)[1:] - steps, grid(4, 2)[1:] * 2**steps))
+
+
+@pytest.mark.skipif(RELEASE < (2, 12), reason="batch norm has no rule")
+@on_ranks(2)
+def test_a_write_that_dynamo_does_not_see_reaches_views_or_raises(mesh):
+    dtensor_dispatch.enable(strict=True)
+    run = torch.compile(normalise_batch, backend="aot_eager")
+    mean, variance, plain = spread(torch.zeros(4), mesh, ROWS), spread(torch.ones(4), mesh, ROWS), torch.zeros(4)
+    last = mean[1:]
+    run(spread(grid(3, 4), mesh, COLUMNS), mean, variance), normalise_batch(grid(3, 4), plain, torch.ones(4))
+    assert not difference(last, plain[1:])
+    with pytest.raises(RuntimeError, match="cannot reach its base"):
+        run(spread(grid(3, 3), mesh, WHOLE), last, variance[1:].clone())
 
 
 @on_ranks(2)

@@ -4,7 +4,8 @@ import enum
 import functools
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.utils._pytree import tree_leaves
 
 from support.lockstep import Stranded
@@ -49,7 +50,18 @@ def spread(tensor, mesh, *placements):
     for placement, index, count in zip(placements, mesh.get_coordinate(), mesh.shape, strict=True):
         local = term_of(local, placement, index, count) if placement.is_partial() else local
     stride = torch.empty(tensor.shape, device="meta").stride()
-    return DTensor.from_local(local, mesh, placements, shape=tensor.shape, stride=stride)
+    result = DTensor.from_local(local, mesh, placements, shape=tensor.shape, stride=stride)
+    is_reordered = hasattr(placements[0], "split_factor") and placements[-1] == Shard(placements[0].dim)  # as by FSDP2
+    if any(hasattr(one, "split_factor") for one in placements) and not is_reordered:
+        result._spec = folded_spec(mesh, placements, result._spec.tensor_meta)
+    return result
+
+
+def folded_spec(mesh, placements, meta):
+    """Its strided shards are those of a view, and stand for no order of the mesh's dimensions."""
+    if not any(hasattr(one, "split_factor") for one in placements):
+        return DTensorSpec(mesh, tuple(placements), meta)
+    return DTensorSpec(mesh, tuple(placements), meta, use_strided_shard_as_shard_order=False)
 
 
 def is_finite(values):

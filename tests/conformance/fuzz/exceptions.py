@@ -46,6 +46,17 @@ def _replaces_nan(case, ours, number):
     )
 
 
+def _compares_shapes(case, ours, number):
+    lines = [n for n in ours.sent if n in case.stock.sent and "mapped(" in case.lines[n].text and _extra(case, ours, n)]
+    return number in case.users_of(lines) and not case.stock_is_right
+
+
+def _sums_rows(case, ours, number):
+    line = case.lines[number].text
+    is_other_use = "over_classes" in line and ("p * 2" in line or "p.sin()" in line)
+    return is_other_use and [name for name, _ in _extra(case, ours, number)] == ["all_reduce"]
+
+
 def _widens_extremes(case, ours, number):
     has_extremes = any(re.search(r"\.am(ax|in)\(", line.text) for line in case.lines[: number + 1])
     narrowed = [(name, size // 2) for name, size in _extra(case, ours, number) if "reduce" in name]
@@ -107,6 +118,8 @@ def _only_rounds(case, ours, number):
     """We have stock's very bits, or else a correction's own, which neither overflow nor lose much more than stock's."""
     if number not in case.right_in_float64 or ours.reads[number] == case.stock.reads.get(number):
         return number in case.right_in_float64
+    if [read.bits for read in ours.reads[number]] == case.uncorrected_bits(number):  # where stock cannot get this far
+        return True
     [plain], is_comparable = case.plain.reads[number], case.stock.has_value(number)
     most = 4 * max(1, case.stock.reads[number][0].error(plain)) if is_comparable else math.inf
     is_corrected = not is_comparable or number in case.unsound_on_stock
@@ -128,6 +141,16 @@ EXCUSES = {
         (Harm.SENDS_MORE, Harm.DIFFERS),
         _replaces_nan,
         "A partial minimum is reduced before its NaNs are replaced, even if every rank has them, or none.",
+    ),
+    "shapes are compared": Excuse(
+        (Harm.SENDS_MORE, Harm.RAISES),
+        _compares_shapes,
+        "local_map over uneven shards gathers the shapes of its results. Stock's are wrong, and decide later ops.",
+    ),
+    "rows are summed": Excuse(
+        (Harm.SENDS_MORE, Harm.DIFFERS),
+        _sums_rows,
+        "The true gradient of log_softmax takes an all-reduce, even where the softmax is so sharp that it is zero.",
     ),
     "extremes are widened": Excuse(
         (Harm.SENDS_MORE,),

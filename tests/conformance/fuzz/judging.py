@@ -90,6 +90,11 @@ class Case:
             before = now
         return found
 
+    def uncorrected_bits(self, line):
+        with dtensor_dispatch.enabled(corrections=False):
+            run = self.runner.run(self.whole)
+        return run.has_value(line) and [read.bits for read in run.reads[line]]
+
     def users_of(self, numbers):
         """These lines, and those that use what they made."""
         found, made, seen = set(), set(), set()

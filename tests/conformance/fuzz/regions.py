@@ -40,12 +40,18 @@ def over_classes(loss, x, classes):
         others = [Replicate()] * (x.device_mesh.ndim - 1)
         x, classes = moved(x, [*others, Shard(x.ndim - 1)]), whole(classes)
     x = x.detach().requires_grad_()
-    with loss_parallel() if isinstance(x, DTensor) else contextlib.nullcontext():
-        try:
-            return torch.autograd.grad(loss(x.log_softmax(-1).movedim(-1, min(x.ndim - 1, 1)), classes).sum(), x)[0]
-        except Exception as error:
-            raised = error  # torch leaves its handlers in place if one passes through
-    raise raised
+    with _always_left(loss_parallel()):
+        return torch.autograd.grad(loss(x.log_softmax(-1).movedim(-1, min(x.ndim - 1, 1)), classes).sum(), x)[0]
+
+
+@contextlib.contextmanager
+def _always_left(context):
+    """torch's stay in force if an exception passes through them."""
+    context.__enter__()
+    try:
+        yield
+    finally:
+        context.__exit__(None, None, None)
 
 
 def attended(x):
@@ -56,13 +62,8 @@ def attended(x):
             return F.scaled_dot_product_attention(x, x, x)
         mesh = x.device_mesh[x.device_mesh.mesh_dim_names[-1]]
         own = x.full_tensor().repeat_interleave(mesh.size(), 2).chunk(mesh.size(), 2)[mesh.get_local_rank()]
-        with context_parallel(mesh):
-            try:
-                own = F.scaled_dot_product_attention(own, own, own)
-            except Exception as error:
-                own = error
-        if isinstance(own, Exception):
-            raise own
+        with _always_left(context_parallel(mesh)):
+            own = F.scaled_dot_product_attention(own, own, own)
         result = DTensor.from_local(own, mesh, [Shard(2)]).full_tensor()[:, :, :: mesh.size()]
         return DTensor.from_local(result.contiguous(), x.device_mesh, [Replicate()] * x.device_mesh.ndim)
 

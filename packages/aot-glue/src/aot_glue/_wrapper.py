@@ -67,7 +67,7 @@ def specialise(
         f"if call is None or profiler[{_torch.PROFILING!r}]{' or transforms_active()' if training else ''}:",
         f"    return through_torch({parameters})",
         *([f"[{', '.join(inputs[: len(wrapper.static)])}] = static"] if wrapper.static else []),
-        *_count_writes(wrapper.settings),
+        *_count_writes(wrapper.settings, is_dtensor),
         *(_call_training if training else _call_inference)(inputs, wrapper.settings),
         *_write_back(metadata),
         *_results(metadata, outputs, names),
@@ -86,7 +86,7 @@ def specialise(
 
 _HELPERS = (
     *("profiler", "transforms_active", "increment_version", "set_grad_enabled", "without_autocast", "mark_dynamic"),
-    *("view_replay_enabled", "set_view_replay", "replay_views", "gen_alias_from_base"),
+    *("view_replay_enabled", "set_view_replay", "replay_views", "gen_alias_from_base", "increment_version_publicly"),
 )
 
 
@@ -96,10 +96,13 @@ def _lean_graph(inner: Any, unread: set[int], is_dtensor: list[bool], notes: lis
     return without_views(_dtensors.lean_forward(inner, notes, is_dtensor), unread)
 
 
-def _count_writes(settings: dict[str, Any]) -> Iterator[str]:
+def _count_writes(settings: dict[str, Any], is_dtensor: list[bool]) -> Iterator[str]:
     written = settings["runtime_metadata"].mutated_graph_handled_indices_seen_by_autograd
     if settings["keep_input_mutations"] and written:
-        yield f"increment_version(({''.join(f'input{index}, ' for index in written)}))"
+        # The slower way passes whatever watches for writes to DTensors, as torch's own wrapper does.
+        is_watched = not is_dtensor or any(is_dtensor[index] for index in written)
+        name = "increment_version_publicly" if is_watched else "increment_version"
+        yield f"{name}(({''.join(f'input{index}, ' for index in written)}))"
 
 
 def _call_inference(inputs: list[str], settings: dict[str, Any]) -> Iterator[str]:

@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import sys
+import traceback
 from types import FrameType
 
 from ._errors import PACKAGE
@@ -23,6 +24,12 @@ def users_frame() -> tuple[FrameType | None, int]:
     while frame is not None and frame.f_code.co_filename.startswith(not_the_users()):
         frame, level = frame.f_back, level + 1
     return frame, level
+
+
+def users_frames() -> list[FrameType]:
+    """From the innermost."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return [frame for frame in frames if not frame.f_code.co_filename.startswith(not_the_users())]
 
 
 def line_of(frame: FrameType | None) -> str | None:

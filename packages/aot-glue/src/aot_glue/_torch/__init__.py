@@ -81,6 +81,7 @@ from .tensors import (
     TensorGuards,
     has_thread_object,
     increment_version,
+    increment_version_publicly,
     is_view,
     keeps_graph,
     local_tensor_of,

@@ -10,6 +10,7 @@ from .base import VERSION, C
 
 set_grad_enabled = C._set_grad_enabled
 increment_version = C._increment_version
+increment_version_publicly = torch.autograd.graph.increment_version
 view_replay_enabled, set_view_replay = C._is_view_replay_enabled, C._set_view_replay_enabled
 transforms_active = C._are_functorch_transforms_active
 without_autocast = C._DisableAutocast

@@ -30,6 +30,7 @@ class _Standing:
     chosen: frozenset[kinds.Kind] | None = None
     choices: int = 0
     first_choice: int = 0  # in this world
+    life: int = 0  # how many worlds this rank has used the mesh in, counting those of earlier processes
     uses: int = 0
     unconfirmed: frozenset[kinds.Kind] = frozenset()  # changed here, and perhaps not by the peers
     other: str | None = None  # a choice that differs
@@ -70,7 +71,14 @@ def check(mesh: _torch.DeviceMesh, applying: kinds.Kind | None = None) -> bool:
     return bool(standing.unconfirmed)
 
 
+def life_of(mesh: _torch.DeviceMesh) -> int:
+    """For keys in the store that must not outlast a process group or a restart. The mesh's ranks get the same."""
+    check(mesh)
+    return _standings[decisions.members_of(mesh)].life
+
+
 def _compare(store: Any, standing: _Standing, applying: kinds.Kind | None) -> None:
+    standing.life = standing.life or store.add(f"{standing.key(0)}/lives/{dist.get_rank()}", 1)
     is_new = standing.chosen != kinds.chosen
     if is_new:
         standing.unconfirmed |= frozenset() if standing.chosen is None else standing.chosen ^ kinds.chosen

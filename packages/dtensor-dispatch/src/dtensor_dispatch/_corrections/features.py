@@ -26,6 +26,7 @@ from . import (
     nans,
     partials,
     results,
+    strided_routes,
     ties,
     views,
     whole_dims,
@@ -37,6 +38,7 @@ _DISPATCHER = f"{_TENSOR}._dispatch:OpDispatcher"
 # C++ leaves the end of a call to the first if the op's name says that it writes, and to the second if not.
 _END_WRITE, _WRAP = places(_DISPATCHER, "_dispatch_fast_path_python_tail wrap")
 _MOVE_OPERANDS = f"{_DISPATCHER}.redistribute_local_args"
+_COUNT_WRITES = "torch._C:_increment_version"
 _COMPILE = "torch._dynamo.output_graph:OutputGraph.call_user_compiler"
 _PARTIAL, _LOSS = f"{_TENSOR}.placement_types:Partial", f"{_TENSOR}.parallel.loss"
 _REDUCE, _PARTITION = places(_PARTIAL, "_reduce_value _reduce_shard_value"), f"{_PARTIAL}._partition_value"
@@ -47,6 +49,7 @@ _MAKE = f"{_TENSOR}._api:_dtensor_init_helper"
 _GATHER_CANDIDATES = f"{_TENSOR}._nonlinear_redux:_gather_tensors"
 _FLATTEN = f"{_TENSOR}._api:DTensor.__tensor_flatten__"
 _MERGE = f"{_TENSOR}._redistribute:_optimize_transform_infos"
+_ROUTE = f"{_TENSOR}._redistribute:_gen_transform_infos_non_cached"
 _EQUALS = f"{_TENSOR}._dtensor_spec:DTensorSpec.__eq__"
 _FAKE_INPUTS = "torch._functorch.aot_autograd:process_inputs"
 _CACHE_KEY = "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCacheDetails.__init__"
@@ -87,6 +90,7 @@ def _install_endings(patches: Patches) -> None:
 def _install_views(patches: Patches) -> None:
     patches.wrap(_MOVE_OPERANDS, views.noting_copies)
     patches.wrap(_COMPILE, graph_writes.passing_writes_on)
+    patches.wrap(_COUNT_WRITES, graph_writes.noticing_other_writes)
 
 
 def _install_partials(patches: Patches) -> None:
@@ -131,7 +135,7 @@ FEATURES = [
         _END_WRITE,
         install=_install_views,
         replaces=(_MOVE_OPERANDS,),
-        wraps=(_COMPILE,),
+        wraps=(_COMPILE, _COUNT_WRITES),
         also="`DTensor._local_tensor`, once a view has gone stale",
         upstream=139735,
     ),
@@ -192,7 +196,7 @@ FEATURES = [
         install=_handlers(Kind.FLAG, flags.HANDLERS),
         also="The handler of `GradScaler`'s check",
     ),
-    _correction(Kind.RESHAPE, examples.regroup, upstream=186282),
+    _correction(Kind.RESHAPE, examples.regroup, **_wrapping(_ROUTE, strided_routes.routing_soundly), upstream=186282),
     _correction(
         Kind.ASSIGNED_DATA, examples.assign_data, install=assignments.install, also="`DTensor.data`", upstream=157391
     ),

@@ -1,28 +1,31 @@
 """Answers of yes or no that torch works out on each rank, and then reduces over other ranks than hold the tensors."""
 
-import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from .. import _torch
 from .._torch import REPLICATE, DTensor, DTensorSpec, Partial, decisions, rules
-from . import kinds
-from .decisions import Decision, Handled, Remedy
+from . import agreement, kinds
 
 
-def review_equal(decision: Decision) -> Remedy:
-    """torch asks the whole world, where each slice of a larger mesh compares tensors of its own."""
-    if not decisions.is_slice(decision.mesh):
-        return None
-    return Handled(kinds.Kind.FLAG, functools.partial(_equal_on_mesh, decision.sharding, decision.mesh))
+def is_too_widely_compared(mesh: _torch.DeviceMesh) -> bool:
+    """For `torch.equal`, torch asks the whole world, where other meshes may be comparing tensors of their own."""
+    is_part = (world := decisions.world_with_peers()) is not None and mesh.size() < world.size()
+    return is_part and not decisions.is_tracing() and agreement.is_on(kinds.Kind.FLAG, mesh)
 
 
-def _equal_on_mesh(sharding: Any, mesh: _torch.DeviceMesh, op: _torch.Op, args: Any, kwargs: Any) -> bool:
-    kinds.note(kinds.Kind.FLAG, op)
-    differs = not decisions.local_results(op, args, kwargs, sharding)
-    return not _on_any_rank(torch.tensor(int(differs), device=mesh.device_type), mesh, range(mesh.ndim))
+def equal_on(mesh: _torch.DeviceMesh, own: bool | None) -> bool:
+    """`own` is None on a rank outside the mesh. Unless it is a slice, such ranks call too, and need the answer."""
+    kinds.note(kinds.Kind.FLAG, "torch.equal")
+    if decisions.is_slice(mesh):
+        return not _on_any_rank(torch.tensor(int(not own), device=mesh.device_type), mesh, range(mesh.ndim))
+    differs = torch.zeros(dist.get_world_size(), dtype=torch.uint8, device=mesh.device_type)
+    differs[dist.get_rank()] = own is False
+    dist.all_reduce(differs)
+    return not differs[list(decisions.members_of(mesh))].any()
 
 
 def _unscale(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:

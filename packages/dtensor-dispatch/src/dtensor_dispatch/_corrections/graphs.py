@@ -93,7 +93,7 @@ def _needs_of(graph: torch.fx.GraphModule) -> Setting:
         warnings.simplefilter("ignore")
         rehearsal = thread.submit(_rehearse, graph, inputs, graphs.detect_fake_mode(dtensors))
         needs = _EVERYTHING if rehearsal.exception() else rehearsal.result()
-    return needs | {kinds.Kind.COPIED_VIEW} if graph_writes.written_inputs(graph) else needs
+    return needs | {kinds.Kind.COPIED_VIEW} if any(graph_writes.written_by(graph)) else needs
 
 
 def _rehearse(graph: torch.fx.GraphModule, examples: list[Any], fake_mode: Any) -> Setting:

@@ -6,16 +6,16 @@ what arrives is the untouched gradient of an `nll_loss`: then the sums are known
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch
 from .._torch import REPLICATE, DTensor, DTensorSpec, Shard, decisions, losses, storages
 from .._torch.frames import hidden_from_dynamo
-from . import agreement, kinds
+from . import agreement, copies, kinds, views
 from .sizes import chunk_length, has_piece, sharded_dim
 
 _NONE, _MEAN = 0, 1  # as ops take `reduction`
@@ -36,14 +36,10 @@ class _Picks(NamedTuple):
 class _Known(NamedTuple):
     """What is known of a gradient that came from `nll_loss`."""
 
-    versions: tuple[int, int]
     picks: _Picks
     spec: DTensorSpec  # as it left `nll_loss`
     log_probabilities: torch.Tensor
     nodes: tuple[Any, ...] = ()  # that have rearranged or cast it since
-
-
-_known: Any = WeakIdKeyDictionary()  # by gradient
 
 
 def handling(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
@@ -85,9 +81,11 @@ def _nll_loss_backward(
     index = offset.clamp(0, local.size(dim) - 1)
     picks = _Picks(dim, index, (index != offset).to(local.dtype).sub_(1), scale)
     spec = losses.contiguous_spec(spec)
-    result = decisions.wrap(local.new_zeros(local.shape).scatter_(dim, index, picks.sign * scale), spec)
+    result = decisions.wrap(
+        local.new_zeros(local.shape).scatter_(dim, index, (picks.sign * scale).to(local.dtype)), spec
+    )
     if (nodes := losses.nodes_before_log_softmax()) is not None:
-        _known[result] = _Known(_versions_of(result), picks, spec, local)
+        _remember(result, _Known(picks, spec, local))
         for node in nodes:
             _follow_through(node)
     return result
@@ -103,13 +101,28 @@ def _local(tensor: Any, placements: tuple[Any, ...]) -> Any:
     return _torch.local_of(decisions.moved(tensor, placements)) if isinstance(tensor, DTensor) else tensor
 
 
-def _versions_of(tensor: DTensor) -> tuple[int, int]:
-    return storages.version_of(tensor), storages.version_of(_torch.local_of(tensor))
+def _state_of(gradient: DTensor) -> tuple[int, int, int]:
+    """Its memory first. The versions show writes by graphs and to the local tensor, which `views` misses."""
+    local = storages.without_async(_torch.local_of(gradient))
+    return copies.address_of(local), storages.version_of(gradient), storages.version_of(local)
+
+
+def _remember(gradient: DTensor, known: _Known) -> None:
+    state = _state_of(gradient)
+    views.facts[state[0]] = weakref.ref(gradient, functools.partial(_forget, state[0])), state, known
+
+
+@hidden_from_dynamo
+def _forget(address: int, reference: object) -> None:
+    if views.facts.get(address, [None])[0] is reference:
+        del views.facts[address]
 
 
 def _take_known(gradient: Any) -> _Known | None:
-    known = _known.pop(gradient, None) if isinstance(gradient, DTensor) else None
-    return known if known and known.versions == _versions_of(gradient) else None
+    if not isinstance(gradient, DTensor) or (now := _state_of(gradient))[0] not in views.facts:
+        return None
+    reference, state, known = views.facts.pop(now[0])
+    return known if reference() is gradient and state == now else None
 
 
 def _follow_through(node: Any) -> None:
@@ -117,7 +130,7 @@ def _follow_through(node: Any) -> None:
     def pass_on(results: Any, given: Any) -> None:
         handle.remove()
         if known := _take_known(given[0]):
-            _known[results[0]] = known._replace(versions=_versions_of(results[0]), nodes=(*known.nodes, node))
+            _remember(results[0], known._replace(nodes=(*known.nodes, node)))
 
     handle = node.register_hook(pass_on)
 

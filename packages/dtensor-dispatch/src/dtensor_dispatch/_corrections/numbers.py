@@ -14,9 +14,9 @@ import zlib
 from typing import Any
 
 from .. import _torch
-from .._lines import users_frame
+from .._lines import users_frames
 from .._torch import DTensorSpec, decisions
-from . import kinds
+from . import agreement, kinds
 from .decisions import Decision, Handled, Remedy, dtype_of
 from .shares import replicated
 
@@ -45,9 +45,9 @@ def _read_whole(op: _torch.Op, args: Any, kwargs: Any) -> Any:
 def _obstacle(spec: DTensorSpec) -> str | None:
     if kinds.is_rehearsing():
         return None
-    if decisions.is_tracing():
+    if decisions.is_making_a_graph():
         return "a compiled graph cannot tell whether the others run it"
-    if (world := decisions.world_with_peers()) is None:
+    if (world := decisions.world_with_peers()) is None or decisions.is_tracing():  # nothing would really be sent
         return None
     if threading.current_thread() is not threading.main_thread():
         return "outside the main thread, they might not reduce it in the same order"
@@ -55,12 +55,11 @@ def _obstacle(spec: DTensorSpec) -> str | None:
 
 
 def _place_of(spec: DTensorSpec) -> tuple[str, int]:
-    """A key that only the ranks which reduce this tensor at this line share, and their number."""
-    frame, _ = users_frame()
-    line = frame and (os.path.basename(frame.f_code.co_filename), frame.f_lineno)
+    """A key that only the ranks which reduce this tensor through the same calls share, and their number."""
+    lines = [(os.path.basename(frame.f_code.co_filename), frame.f_lineno) for frame in users_frames()]
     whole = [placement.is_replicate() for placement in spec.placements]
     peers = [at if is_whole else None for is_whole, at in zip(whole, spec.mesh.get_coordinate() or (), strict=True)]
-    facts = line, decisions.members_of(spec.mesh), peers, dtype_of(spec)
+    facts = lines, agreement.life_of(spec.mesh), decisions.members_of(spec.mesh), peers, dtype_of(spec)
     count = math.prod(size for is_whole, size in zip(whole, spec.mesh.shape, strict=True) if not is_whole)
     return f"dtensor_dispatch/numbers/{zlib.crc32(repr(facts).encode())}", count
 

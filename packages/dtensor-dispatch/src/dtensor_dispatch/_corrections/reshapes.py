@@ -13,8 +13,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from .._core import Spec, bridge, local_runs
 from .._engine import scope
-from .._torch import DTensorSpec, StridedShard
-from .decisions import Decision, Remedy, Replicated
+from .._torch import DTensorSpec, StridedShard, decisions
+from .decisions import Decision, Remedy, Replicated, dtype_of
 from .kinds import Kind
 from .shares import replicated
 from .sizes import holds, sharded_dim
@@ -32,9 +32,17 @@ def review(decision: Decision) -> Remedy:
     if len(decision.results) != 1 or any(holds(size == 0) for size in decision.used[0].shape):
         return None
     source = decision.used[0]
-    cut_dims = {sharded_dim(source.placements[dim]) for dim in misplaced_along(source, decision.results[0])} - {None}
+    misplaced = misplaced_along(*_in_same_units(source, decision.results[0]))
+    cut_dims = {sharded_dim(source.placements[dim]) for dim in misplaced} - {None}
     found = [dim for dim, one in enumerate(source.placements) if sharded_dim(one) in cut_dims]
     return Replicated(Kind.RESHAPE, found) if found else None
+
+
+def _in_same_units(*specs: DTensorSpec) -> list[DTensorSpec]:
+    """For a view as another dtype, a wide element counts as a last dimension of narrow ones."""
+    least = min(dtype_of(spec).itemsize for spec in specs)
+    widths = [dtype_of(spec).itemsize // least for spec in specs]
+    return [spec if n == 1 else decisions.with_last_dim(spec, n) for spec, n in zip(specs, widths, strict=True)]
 
 
 def misplaced_along(source: DTensorSpec, result: DTensorSpec) -> list[int]:

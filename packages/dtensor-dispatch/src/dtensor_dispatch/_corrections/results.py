@@ -13,8 +13,10 @@ from .. import _torch
 from .._engine.ops.effects import leaves_versions_alone, written_parameters
 from .._torch import DTensor, DTensorSpec, decisions, storages
 from .._torch.frames import hidden_from_dynamo
-from . import kinds, views
+from . import flags, kinds, views
 from .decisions import Decision, Handled, Remedy
+
+_EQUAL = torch.ops.aten.equal.default
 
 
 def review(decision: Decision) -> Remedy:
@@ -40,8 +42,10 @@ def _run(sharding: decisions.OutputSharding, op: _torch.Op, args: Any, kwargs: A
 
 @hidden_from_dynamo
 def end_named_write(stock: Any, dispatcher: Any, op: _torch.Op, args: Any, kwargs: Any, *rest: Any) -> Any:
-    """torch's C++ leaves the end of a call to Python if the op's name says that it writes."""
+    """torch's C++ leaves the end of a call to Python if the op's name says that it writes, or it is `equal`."""
     sharding, local, is_member = rest[1:4]
+    if op is _EQUAL and flags.is_too_widely_compared(rest[0]):
+        return flags.equal_on(rest[0], local)
     ending = _ending_of(op)
     if ending is _Ending.NO_WRITE and sharding.output_spec is not None:
         kinds.note(None, op)

@@ -9,7 +9,6 @@ from .._torch import RELEASE
 from . import (
     conjugates,
     empty_shards,
-    flags,
     fused,
     integers,
     keys,
@@ -39,11 +38,10 @@ class Row(NamedTuple):
 # The first that objects to a decision has its way.
 ROWS = [
     Row(Kind.PARTIAL_NUMBER, "_local_scalar_dense", numbers.review),
-    Row(Kind.FLAG, "equal", flags.review_equal),
     Row(Kind.PARTIAL, "fill_?", partials.review_fill),
     Row(Kind.PARTIAL, "div_?", partials.review_division),
     Row(Kind.PARTIAL, "(?!new_|.*_like$).*", terms.review),  # those read no values
-    Row(Kind.RESHAPE, "(_unsafe_)?view|view_copy|reshape|(un)?squeeze", reshapes.review),
+    Row(Kind.RESHAPE, "(_unsafe_)?view(_as_real|_as_complex)?(_copy)?|reshape|(un)?squeeze", reshapes.review),
     Row(Kind.SPLIT, ".*", whole_dims.every_dim_named),
     Row(Kind.SPLIT, "cumsum_?|cumprod_?|logcumsumexp|slice_backward|select_backward", whole_dims.counted_from_the_end),
     *[Row(Kind.SPLIT, "stack", whole_dims.counted_from_the_end)] * (RELEASE == (2, 11)),

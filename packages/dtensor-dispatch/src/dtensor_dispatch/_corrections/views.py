@@ -18,6 +18,7 @@ from . import copies, kinds
 from .decisions import dtype_of
 
 _slot: Any = inspect.getattr_static(*storages.LOCAL_TENSOR)
+facts: dict[int, Any] = {}  # what others know of the values in some memory, by its address. A write removes it.
 
 
 class _Seen:
@@ -111,7 +112,7 @@ def _may_copy(op: _torch.Op) -> bool:
 
 def after_write(op: _torch.Op, args: Any, kwargs: Any) -> None:
     """Call this once an op that writes has run."""
-    if not (copies.real.copies or _Seen.traced_copy) or torch.Tag.inplace_view in op.tags:
+    if not (copies.real.copies or facts or _Seen.traced_copy) or torch.Tag.inplace_view in op.tags:
         return
     for position, name in written_in(op, args, kwargs):
         value = args[position] if position < len(args) else kwargs.get(name)
@@ -122,6 +123,8 @@ def after_write(op: _torch.Op, args: Any, kwargs: Any) -> None:
 
 def after_write_to(op: Any, tensor: DTensor) -> None:
     local = storages.without_async(_slot.__get__(tensor))
+    if facts and copies.records_for(local) is not None:
+        facts.pop(copies.address_of(local), None)
     records = copies.records_for(local) if tensor.shape.count(0) == 0 else None
     if records is None or not records.follows(local):
         return
@@ -139,6 +142,11 @@ def address_of_real(value: Any) -> int | None:
     local = storages.without_async(_slot.__get__(value)) if isinstance(value, DTensor) else None
     is_followed = local is not None and copies.records_for(local) is copies.real and copies.real.follows(local)
     return copies.address_of(local) if is_followed else None  # type: ignore[arg-type]
+
+
+def before_write_to(address: int) -> None:
+    copies.real.mark_stale(address)
+    _watch_reads(copies.real)
 
 
 def _watch_reads(records: copies.Records) -> None:

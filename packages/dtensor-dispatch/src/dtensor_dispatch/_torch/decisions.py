@@ -15,6 +15,7 @@ from torch.distributed.tensor._op_schema import OutputSharding, RuntimeSchemaInf
 from torch.distributed.tensor._ops._mask_buffer import MaskBuffer
 from torch.distributed.tensor._utils import ExplicitRedistributionContext
 from torch.distributed.tensor.placement_types import Placement
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -24,6 +25,7 @@ from . import RELEASE, DeviceMesh, DTensor, DTensorSpec, OpSchema, c10d, dispatc
 # They say which arguments, beside the operands, are in the key of an op's cached decision.
 KEY_TABLES = (propagator.op_to_schema_info, propagator.op_to_schema_info_for_single_dim_strategy)
 handlers: dict[Any, Callable[..., Any]] = dispatcher._custom_op_handlers
+_clear_routes: Any = redistribution._gen_transform_infos.cache_clear
 DATA: Any = vars(torch._C.TensorBase)["data"]
 _members: "weakref.WeakKeyDictionary[DeviceMesh, tuple[int, ...]]" = weakref.WeakKeyDictionary()
 
@@ -31,6 +33,7 @@ _members: "weakref.WeakKeyDictionary[DeviceMesh, tuple[int, ...]]" = weakref.Wea
 def clear_torchs_caches() -> None:
     """`torch.distributed.tensor.debug` has such a function, but needs numpy."""
     propagator.propagate_op_sharding.cache_clear()
+    _clear_routes()
     torch._C._clear_DTensor_sharding_propagator_cache()  # type: ignore[attr-defined]
 
 
@@ -46,6 +49,15 @@ def placed(spec: DTensorSpec, placements: Sequence[Placement]) -> DTensorSpec:
     if tuple(placements) == spec.placements:
         return spec
     return DTensorSpec(spec.mesh, tuple(placements), spec.tensor_meta)
+
+
+def as_folded_unless_reordered(spec: DTensorSpec) -> DTensorSpec:
+    """The same spec, unless it claims that its strided shards stand for an order, and there is no such order."""
+    if RELEASE < (2, 12) or not spec.use_strided_shard_as_shard_order:
+        return spec
+    if DTensorSpec._maybe_convert_StridedShard_to_shard_order(spec.placements, spec.mesh) is not None:
+        return spec
+    return DTensorSpec(spec.mesh, spec.placements, spec.tensor_meta, use_strided_shard_as_shard_order=False)
 
 
 def with_specs(schema: OpSchema, specs: Sequence[DTensorSpec]) -> OpSchema:
@@ -126,9 +138,19 @@ def with_dtype(spec: DTensorSpec, dtype: torch.dtype) -> DTensorSpec:
     return changed
 
 
+def with_last_dim(spec: DTensorSpec, size: int) -> DTensorSpec:
+    changed, meta = copy.copy(spec), spec.tensor_meta
+    changed.tensor_meta = meta and meta._replace(shape=torch.Size([*meta.shape, size]), stride=(*meta.stride, 0))
+    return changed
+
+
 def compilation() -> Any:
     """The id of the one that this thread is in, or None."""
     return torch._guards.CompileContext.current_compile_id()
+
+
+def is_making_a_graph() -> bool:
+    return compilation() is not None or get_proxy_mode() is not None
 
 
 def flatten_as(flatten: Callable[[DTensor], Any], tensor: DTensor, spec: DTensorSpec) -> Any:

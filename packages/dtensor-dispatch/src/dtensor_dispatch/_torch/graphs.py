@@ -29,6 +29,12 @@ def add_guard(guard_manager: Any, holds: Callable[[Any], bool], meaning: str) ->
     guard_manager.root.add_lambda_guard(holds, [meaning], None)
 
 
+def is_counting_for_a_graph(frame: Any) -> bool:
+    """Whether the `increment_version` that called this frame was called by AOTAutograd's wrapper, or by aot-glue's."""
+    code = getattr(frame.f_back.f_back, "f_code", None)
+    return code is not None and ("runtime_wrapper" in code.co_name or code.co_filename.startswith("<aot-glue "))
+
+
 def example_of(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 

@@ -14,6 +14,7 @@ cdef bint DYNAMO_GUARDS_ON_DESCRIPTORS
 cdef object Spec, CoreStridedShard, local_shape
 # These are by the address of a storage, and nearly always empty.
 cdef dict view_copies, view_bases
+cdef dict known_values  # `facts` in _corrections/views.py
 cdef set stale_copies
 
 cdef tuple DIRECTIONS = ("from_local", "to_local", "redistribute")  # in the order of shim.Direction
@@ -62,8 +63,8 @@ cdef int bind_core(core) except -1:
 
 
 cdef int bind_corrections(corrections) except -1:
-    global for_corrections, view_copies, view_bases, stale_copies
-    for_corrections, records = corrections, corrections.records
+    global for_corrections, known_values, view_copies, view_bases, stale_copies
+    for_corrections, records, known_values = corrections, corrections.records, corrections.views.facts
     view_copies, view_bases, stale_copies = records.copies, records.copies_of, records.stale
     return 0
 

@@ -41,4 +41,4 @@ class ToFloats:
 
 def _mirrored(bits: torch.Tensor) -> torch.Tensor:
     """The bits of negative floats are in the reverse of their order. This is its own inverse."""
-    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
+    return (bits >> 8 * bits.itemsize - 1).bitwise_and_(torch.iinfo(bits.dtype).max).bitwise_xor_(bits)

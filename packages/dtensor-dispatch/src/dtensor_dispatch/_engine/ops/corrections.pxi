@@ -44,12 +44,12 @@ cdef class CopyDropper:
 
 
 cdef inline int pass_writes_on(Signature signature, Call* call) except -1:
-    if view_copies and not signature.written.empty() and writes_to_copy_or_base(signature, call):
+    if (view_copies or known_values) and not signature.written.empty() and writes_to_followed(signature, call):
         call_python(for_corrections.views.after_write, (signature.op, real_arguments(signature, call), {}))
     return 0
 
 
-cdef bint writes_to_copy_or_base(Signature signature, Call* call) except -1:
+cdef bint writes_to_followed(Signature signature, Call* call) except -1:
     cdef size_t i
     cdef Operand* operand
     for i in range(call.operands.size()):
@@ -58,7 +58,7 @@ cdef bint writes_to_copy_or_base(Signature signature, Call* call) except -1:
             find(signature.written.begin(), signature.written.end(), operand.argument) != signature.written.end()
         ):
             address = storage_address(slot(operand.dtensor, LOCAL_SLOT))
-            if address in view_copies or address in view_bases:
+            if address in view_copies or address in view_bases or address in known_values:
                 return True
     return False
 
