@@ -5,46 +5,38 @@ gets. Here each returns its true gradient. That of `log_softmax` needs each row'
 what arrives is the untouched gradient of an `nll_loss`: then the sums are known, and the result has stock's bits.
 """
 
-import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import _torch
-from .._torch import REPLICATE, DTensor, DTensorSpec, Shard, decisions, losses, storages
-from .._torch.frames import hidden_from_dynamo
-from . import agreement, copies, kinds, views
+from .._torch import REPLICATE, DTensor, DTensorSpec, Shard, decisions, losses
+from . import agreement, kinds, picks
 from .sizes import chunk_length, has_piece, sharded_dim
 
 _NONE, _MEAN = 0, 1  # as ops take `reduction`
 
 
-class _Picks(NamedTuple):
-    """The gradient of `nll_loss`: in each row, `-scale` at the target. All are local, with one element for a row."""
+class Backward(NamedTuple):
+    """In parts, since the loop replays `step`."""
 
-    dim: int
-    places: torch.Tensor
-    sign: torch.Tensor  # -1, or 0 if the target is another rank's
-    scale: torch.Tensor
-
-    def through_softmax(self, log_probabilities: torch.Tensor) -> torch.Tensor:
-        return log_probabilities.exp().scatter_add_(self.dim, self.places, self.sign).mul_(self.scale)
-
-
-class _Known(NamedTuple):
-    """What is known of a gradient that came from `nll_loss`."""
-
-    picks: _Picks
-    spec: DTensorSpec  # as it left `nll_loss`
-    log_probabilities: torch.Tensor
-    nodes: tuple[Any, ...] = ()  # that have rearranged or cast it since
+    step: Any  # from the op's arguments and the prepared tensors to the gradient, and more. Layouts decide its ops.
+    prepare: Any = None  # from the arguments to more tensors, or to None for a call that is left to `otherwise`
+    otherwise: Any = None
+    finish: Any = None  # takes the results of `step`, and the op's second argument
 
 
 def handling(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
-    is_on = isinstance(args[1], DTensor) and agreement.is_on(kinds.Kind.LOSS_PARALLEL, args[1].device_mesh)
-    return HANDLERS[op](*args) if is_on else stock(op, args, kwargs)
+    if not isinstance(args[1], DTensor) or not agreement.is_on(kinds.Kind.LOSS_PARALLEL, args[1].device_mesh):
+        return stock(op, args, kwargs)
+    backward = BACKWARDS[op]
+    if (prepared := backward.prepare(*args) if backward.prepare else ()) is None:
+        return backward.otherwise(*args)
+    results = backward.step(*args, *prepared)
+    if backward.finish:
+        backward.finish(*results, args[1])
+    return results[0]
 
 
 def refusing_empty_shards(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
@@ -59,18 +51,17 @@ def refusing_empty_shards(stock: Callable[..., Any], op: _torch.Op, args: Any, k
     return stock(op, args, kwargs)
 
 
-@hidden_from_dynamo
-def _nll_loss_backward(
-    gradient: Any, x: DTensor, target: Any, weight: Any, reduction: int, ignored: int, total_weight: Any
-) -> DTensor:
+def _pick(gradient: Any, x: DTensor, target: Any, weight: Any, reduction: int, ignored: int, total_weight: Any) -> Any:
     spec, local = _torch.spec_of(x), _torch.local_of(x)
-    dim = min(x.ndim - 1, 1)
+    dim = _dim_of_classes(spec)
     mesh_dim = losses.mesh_dim_of_classes(spec.placements, dim)
-    whole, by_row = (REPLICATE,) * len(spec.placements), _without_classes(spec.placements, dim)
+    whole = [REPLICATE] * spec.mesh.ndim
+    cuts: list[Any] = list(map(sharded_dim, spec.placements))
+    by_row = [REPLICATE if cut in (None, dim) else Shard(cut - (cut > dim)) for cut in cuts]
     target = _local(target, by_row).unsqueeze(dim)
     scale = _local(gradient, by_row).unsqueeze(dim) if reduction == _NONE else _local(gradient, whole)
     is_counted = target != ignored
-    target = target * is_counted
+    target = target * is_counted  # as on stock, which shows in the sign of a zero
     if reduction == _MEAN:
         scale = scale / _local(total_weight, whole)
     if weight is not None:
@@ -78,77 +69,47 @@ def _nll_loss_backward(
     scale = torch.where(is_counted, scale, 0)
     first = chunk_length(x.size(dim), spec.mesh.size(mesh_dim), 0) * spec.mesh.get_local_rank(mesh_dim)
     offset = target - first
-    index = offset.clamp(0, local.size(dim) - 1)
-    picks = _Picks(dim, index, (index != offset).to(local.dtype).sub_(1), scale)
-    spec = losses.contiguous_spec(spec)
-    result = decisions.wrap(
-        local.new_zeros(local.shape).scatter_(dim, index, (picks.sign * scale).to(local.dtype)), spec
-    )
-    if (nodes := losses.nodes_before_log_softmax()) is not None:
-        _remember(result, _Known(picks, spec, local))
-        for node in nodes:
-            _follow_through(node)
-    return result
+    places = offset.clamp(0, local.size(dim) - 1)
+    sign = (places != offset).to(local.dtype).sub_(1)
+    result = local.new_zeros(local.shape).scatter_(dim, places, (sign * scale).to(local.dtype))
+    return decisions.wrap(result, losses.contiguous_spec(spec)), places, sign, scale
 
 
-@functools.lru_cache(maxsize=64)
-def _without_classes(placements: tuple[Any, ...], dim: int) -> tuple[Any, ...]:
-    dims = [sharded_dim(placement) for placement in placements]
-    return tuple(REPLICATE if one in (None, dim) else Shard(one - (one > dim)) for one in dims)  # type: ignore[operator]
+def _dim_of_classes(spec: DTensorSpec) -> int:
+    return min(spec.ndim - 1, 1)
 
 
-def _local(tensor: Any, placements: tuple[Any, ...]) -> Any:
+def _local(tensor: Any, placements: Any) -> Any:
     return _torch.local_of(decisions.moved(tensor, placements)) if isinstance(tensor, DTensor) else tensor
 
 
-def _state_of(gradient: DTensor) -> tuple[int, int, int]:
-    """Its memory first. The versions show writes by graphs and to the local tensor, which `views` misses."""
-    local = storages.without_async(_torch.local_of(gradient))
-    return copies.address_of(local), storages.version_of(gradient), storages.version_of(local)
-
-
-def _remember(gradient: DTensor, known: _Known) -> None:
-    state = _state_of(gradient)
-    views.facts[state[0]] = weakref.ref(gradient, functools.partial(_forget, state[0])), state, known
-
-
-@hidden_from_dynamo
-def _forget(address: int, reference: object) -> None:
-    if views.facts.get(address, [None])[0] is reference:
-        del views.facts[address]
-
-
-def _take_known(gradient: Any) -> _Known | None:
-    if not isinstance(gradient, DTensor) or (now := _state_of(gradient))[0] not in views.facts:
+def _picks_that_came_directly(gradient: Any, output: DTensor, dim: int, _: Any) -> Any:
+    found = picks.recall(gradient)
+    if found is None or found.nodes or found.spec.placements != _torch.spec_of(output).placements:
         return None
-    reference, state, known = views.facts.pop(now[0])
-    return known if reference() is gradient and state == now else None
+    return found[:3] if dim % found.places.ndim == min(found.places.ndim - 1, 1) else None
 
 
-def _follow_through(node: Any) -> None:
-    @hidden_from_dynamo
-    def pass_on(results: Any, given: Any) -> None:
-        handle.remove()
-        if known := _take_known(given[0]):
-            _remember(results[0], known._replace(nodes=(*known.nodes, node)))
-
-    handle = node.register_hook(pass_on)
+def _through_softmax(_: Any, output: DTensor, dim: int, input_dtype: torch.dtype, *picked: Any) -> Any:
+    spec = decisions.with_dtype(losses.contiguous_spec(_torch.spec_of(output)), input_dtype)
+    return (decisions.wrap(_fused(_torch.local_of(output), dim, *picked).to(input_dtype), spec),)
 
 
-@hidden_from_dynamo
-def _log_softmax_backward(gradient: DTensor, output: DTensor, dim: int, input_dtype: torch.dtype) -> Any:
+def _fused(log_probabilities: Any, dim: int, places: Any, sign: Any, scale: Any) -> Any:
+    return log_probabilities.contiguous().exp().scatter_add_(dim, places, sign).mul_(scale)
+
+
+def _any_gradient_through_softmax(gradient: DTensor, output: DTensor, dim: int, input_dtype: torch.dtype) -> Any:
     spec, local = _torch.spec_of(output), _torch.local_of(output)
     dim %= max(output.ndim, 1)
-    known = _take_known(gradient)
-    if known and _has_same_classes(known, spec, dim):
-        # With no node to vouch for it, the input of `nll_loss` may have been shifted.
-        source = known.log_probabilities if known.nodes else local
-        result = decisions.wrap(known.picks.through_softmax(source.contiguous()), known.spec)
-        for node in known.nodes:
+    if (found := picks.recall(gradient)) and found.nodes and _has_same_classes(found.spec, spec, dim):
+        picks.forget(gradient)
+        result = decisions.wrap(_fused(found.log_probabilities, _dim_of_classes(found.spec), *found[:3]), found.spec)
+        for node in found.nodes:
             result = node(result)
-        return result if result.dtype is input_dtype else result.to(input_dtype)
-    own = _local(gradient, spec.placements)
+        return result.to(input_dtype)
     kinds.note(kinds.Kind.LOSS_PARALLEL, losses.LOG_SOFTMAX_BACKWARD)
+    own = _local(gradient, spec.placements)
     precise = torch.promote_types(own.dtype, torch.float32)
     sums = own.sum(dim, keepdim=True, dtype=precise)
     for mesh_dim, placement in enumerate(spec.placements):
@@ -158,17 +119,16 @@ def _log_softmax_backward(gradient: DTensor, output: DTensor, dim: int, input_dt
     return decisions.wrap(result, decisions.with_dtype(losses.contiguous_spec(spec), input_dtype))
 
 
-def _has_same_classes(known: _Known, output: DTensorSpec, dim: int) -> bool:
+def _has_same_classes(picked: DTensorSpec, output: DTensorSpec, dim: int) -> bool:
     """Whether the softmax ran along the dimension that `nll_loss` took for the classes."""
-    if not known.nodes:
-        return dim == known.picks.dim and known.spec.placements == output.placements
-    pairs = zip(known.spec.placements, output.placements, strict=True)
-    is_cut_alike = all((sharded_dim(one) == known.picks.dim) == (sharded_dim(other) == dim) for one, other in pairs)
-    return is_cut_alike and bool(known.spec.shape[known.picks.dim] == output.shape[dim])
+    classes, pairs = _dim_of_classes(picked), zip(picked.placements, output.placements, strict=True)
+    is_cut_alike = all((sharded_dim(one) == classes) == (sharded_dim(other) == dim) for one, other in pairs)
+    return is_cut_alike and bool(picked.shape[classes] == output.shape[dim])
 
 
-HANDLERS: dict[_torch.Op, Callable[..., Any]] = {
-    torch.ops.aten.nll_loss_backward.default: _nll_loss_backward,
-    torch.ops.aten.nll_loss2d_backward.default: _nll_loss_backward,
-    losses.LOG_SOFTMAX_BACKWARD: _log_softmax_backward,
+_NLL_LOSS = Backward(_pick, finish=picks.remember)
+BACKWARDS = {
+    torch.ops.aten.nll_loss_backward.default: _NLL_LOSS,
+    torch.ops.aten.nll_loss2d_backward.default: _NLL_LOSS,
+    losses.LOG_SOFTMAX_BACKWARD: Backward(_through_softmax, _picks_that_came_directly, _any_gradient_through_softmax),
 }

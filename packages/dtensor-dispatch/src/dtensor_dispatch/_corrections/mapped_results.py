@@ -35,16 +35,17 @@ def _uneven_cuts(arguments: Any, wanted: Any) -> _Cuts:
     given, found = decisions.tree_leaves(arguments), []
     for value, placements in zip(given, wanted or [None] * len(given), strict=False):
         if isinstance(value, DTensor):
-            found += [(value.device_mesh, at) for at in _uneven_along(value, placements or value.placements)]
+            found += [(value.device_mesh, at) for at in uneven_along(value, placements or value.placements)]
     return found
 
 
-def _uneven_along(tensor: DTensor, placements: Any) -> list[int]:
+def uneven_along(tensor: DTensor, placements: Any) -> list[int]:
     """Along another mesh dimension, ranks may even disagree on the shape, as after `from_local` of their own tokens."""
     sizes: list[Any] = list(tensor.shape)  # None once the pieces differ
     found = []
     for mesh_dim, placement in enumerate(placements):
-        if (dim := sharded_dim(placement)) is not None:
+        dim = sharded_dim(placement)  # one that does not fit is torch's to reject
+        if dim is not None and -len(sizes) <= dim < len(sizes) and mesh_dim < tensor.device_mesh.ndim:
             count = tensor.device_mesh.size(mesh_dim)
             parts = count * (1 if placement.is_shard() else placement.split_factor)
             sizes[dim] = None if sizes[dim] is None or _leaves_some(sizes[dim] % parts) else sizes[dim] // count

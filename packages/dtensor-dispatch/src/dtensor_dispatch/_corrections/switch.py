@@ -6,12 +6,17 @@ from .._engine import lru
 from .._engine.collectives import extremes
 from .._patching.installer import Installer
 from .._torch import decisions
-from . import copies, features, graphs, keys, kinds, lookups, losses, nans, views
+from . import copies, features, graphs, keys, kinds, lookups, losses, mapped_results, nans, views
 
 installer = Installer(features.FEATURES)
 
-# What _engine/ops/corrections.pxi and _features/loss_parallel read and call.
-FOR_THE_LOOP = types.SimpleNamespace(records=copies.real, views=views, zero_foreign_rows=lookups.zero_foreign_rows)
+# What the native module reads and calls.
+FOR_THE_LOOP = types.SimpleNamespace(
+    records=copies.real,
+    views=views,
+    zero_foreign_rows=lookups.zero_foreign_rows,
+    uneven_along=mapped_results.uneven_along,
+)
 
 
 def choose(wanted: frozenset[kinds.Kind] | None, is_tested: bool) -> None:
@@ -45,7 +50,7 @@ def undo() -> None:
 
 def _forget() -> None:
     FOR_THE_LOOP.follows_views = views.are_followed()
-    FOR_THE_LOOP.handlers = losses.HANDLERS if kinds.Kind.LOSS_PARALLEL in kinds.chosen else {}
+    FOR_THE_LOOP.backwards = losses.BACKWARDS if kinds.Kind.LOSS_PARALLEL in kinds.chosen else {}
     extremes.Choice.on_use = nans.note if kinds.Kind.LOST_NAN in kinds.chosen else None
     if kinds.Kind.COPIED_VIEW not in kinds.chosen:
         views.forget()

@@ -60,6 +60,7 @@ STEPS = Feature(
         for owner in ("placement_types:Partial", "placement_types:_MaskPartial", "_ops._math_ops:_NormPartial")
         for place in places(f"{_TENSOR}.{owner}", "_reduce_value _reduce_shard_value _partition_value")
     )
+    + places(f"{_TENSOR}.placement_types:_MaskPartial", "_mask_tensor")
     + places(f"{_TENSOR}._ops._math_ops:_NormPartial", "_pre_reduce_transform _post_reduce_transform")
     + places(f"{_TENSOR}.placement_types", "shard_dim_alltoall pad_tensor unpad_tensor fill_empty_tensor_to_shards")
     + places(_FUNCTIONAL, "all_reduce all_gather_tensor all_gather_single reduce_scatter_tensor reduce_scatter_single")

@@ -1,7 +1,7 @@
 """The placement of a lookup in a sharded table, as by `embedding` or `gather`.
 
 It is a partial sum with state. The lookup leaves in it a mask of the rows that other ranks hold, and the reduction
-takes the mask out and zeroes those rows. Both steps stay torch's own code.
+takes the mask out and zeroes those rows.
 """
 
 from collections.abc import Iterable
@@ -25,7 +25,10 @@ class Localise:
     length: int
 
     def __call__(self, indices: torch.Tensor) -> torch.Tensor:
-        return rules.localise_indices(self.placement, indices, self.start, self.length)
+        own = indices - self.start
+        mask = own.clamp(0, max(self.length - 1, 0)) != own
+        self.placement.mask_buffer.materialize_mask(mask)
+        return own.masked_fill_(mask, 0)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -112,12 +112,6 @@ def merge_transforms(found: list[Any], source: DTensorSpec, target: DTensorSpec)
 def always_searches_paths() -> bool:
     """Whether torch has been told to find every route by its cost."""
     return bool(redistribution._FORCE_MIN_COST_REDISTRIBUTION_PLAN)
-
-
-def localise_indices(placement: Any, indices: torch.Tensor, start: int, length: int) -> torch.Tensor:
-    mask, own = placement._mask_tensor(indices, start, length)
-    placement.mask_buffer.materialize_mask(mask)
-    return cast(torch.Tensor, own)
 
 
 def use_up_mask(placement: Any, rows: torch.Tensor) -> None:

@@ -10,6 +10,7 @@ cdef enum:
     COMPOSITE_KEY = -5
     COMPOSITE_BACKWARD_KEY = -6
     HEARD_KEY = -7
+    EVEN_CUT_KEY = -8
 
 
 cdef inline bint write_placements(Key& key, placements) except -1:

@@ -41,7 +41,7 @@ cdef object answer_local_map(Shortcut shortcut, no_subject, no_argument, ReadCal
         return call.on_stock()
 
     if mesh is None:
-        mesh = torch_names.spec_of(first).mesh
+        mesh = (<object>slot(<PyObject*>first, SPEC_SLOT)).mesh
     unwrap_mapped(args, placements, grad_placements, may_redistribute)
     result = function(*args, **kwargs) if kwargs else function(*args)
     return wrap_mapped(result, <object>call.arguments[1], mesh, shortcut, call)
@@ -75,32 +75,33 @@ cdef object first_dtensor_if_usual(list args, placements, grad_placements, bint 
     return first
 
 
+@cython.final
+cdef class EvenCut(CacheEntry):
+    cdef object spec  # held so that its address is not reused
+
+
 cdef bint are_cut_evenly(list args, placements) except -1:
     """As the function will get them. If not, _corrections/mapped_results.py must see the call."""
-    cdef Py_ssize_t i, dim, count
+    cdef Py_ssize_t i
     cdef Ref spec, mesh
-    cdef Ints whole
-    cdef vector[int64_t] sizes
+    cdef Key key
+    cdef EvenCut known
     for i, value in enumerate(args):
         if Py_TYPE(value) != shim.dtensor_type:
             continue
         if identify(<PyObject*>value, &spec, &mesh) is not None:
             return False
-        whole = tensor_of(<PyObject*>value).sizes()
-        sizes.clear()
-        for dim in range(<Py_ssize_t>whole.size()):
-            sizes.push_back(whole[dim])
-        cuts = placements_of(value) if placements is None else placements[i]
-        for placement, count in zip(cuts, (<object>spec.get()).layout.mesh.shape):
-            is_strided = type(placement) is torch_names.StridedShard
-            if is_strided or type(placement) is torch_names.Shard:
-                dim = placement.dim
-                dim += <Py_ssize_t>sizes.size() if dim < 0 else 0
-                if not 0 <= dim < <Py_ssize_t>sizes.size():
-                    return False
-                if sizes[dim] % (count * placement.split_factor if is_strided else count):
-                    return False
-                sizes[dim] //= count
+        cuts = None if placements is None else placements[i]
+        key.resize(0)
+        write_pair(key, EVEN_CUT_KEY, <int64_t>spec.get())
+        if not write_placements(key, cuts):
+            return False
+        if plans.get(key) is None:
+            if call_python(for_corrections.uneven_along, (value, cuts or placements_of(value))):
+                return False
+            known = EvenCut.__new__(EvenCut)
+            known.spec = <object>spec.get()
+            plans.put(key, known)
     return True
 
 

@@ -30,6 +30,7 @@ cdef int serve_loss_op(Signature signature, const Op& op, Stack* stack) except -
     cdef Call call
     cdef Key key
     cdef Stack values
+    cdef Tensor local
     cdef shim.ProfilerRange profiled
     handler = (<object>signature.handlers)[signature.op]
     if replayable_handlers.get(signature.op) is not handler:
@@ -37,17 +38,23 @@ cdef int serve_loss_op(Signature signature, const Op& op, Stack* stack) except -
     call.count = signature.parameters.size()
     call.arguments = stack.data() + stack.size() - call.count
     reason = PATCHED if handlers_watch.objects() else find_operands(&call, takes_plain=True)
-    if reason is None and (corrected := for_corrections.handlers.get(signature.op)) is not None:
-        # It works on local tensors and asks torch nothing, so there is nothing to plan.
-        signature.counters.count(HIT)
-        profiled.enter("PythonSubclass")
-        values.push_back(shim.to_result(op, 0, call_python(corrected, tuple(real_arguments(signature, &call)))))
-        replace_arguments(stack, call.count, values)
-        return 1
     if reason is None and not write_handled_key(key, signature, &call):
         reason = UNKEYABLE
     if reason is not None:
         return signature.counters.fall_back(reason)
+
+    correction, prepared = for_corrections.backwards.get(signature.op), ()  # a `Backward` of _corrections/losses.py
+    if correction is not None and correction.prepare is not None:
+        arguments = real_arguments(signature, &call)
+        prepared = call_python(correction.prepare, tuple(arguments))
+        if prepared is None:  # it asks torch nothing, so there is nothing to plan
+            signature.counters.count(HIT)
+            values.push_back(IValue(shim.checked_tensor(call_python(correction.otherwise, tuple(arguments)))))
+            replace_arguments(stack, call.count, values)
+            return 1
+        for tensor in prepared:
+            local = shim.checked_tensor(tensor)
+            write_plain(key, &local)
 
     mesh = mesh_of_covered(&call)
     cdef HandlerPlan plan = <HandlerPlan>plans.get(key)
@@ -61,18 +68,23 @@ cdef int serve_loss_op(Signature signature, const Op& op, Stack* stack) except -
     profiled.enter("PythonSubclass")
     if is_current and (plan.verified or not verifying):
         signature.idle_programs = 0
-        return replay_handler(plan, &call, mesh, stack)
-
-    arguments = handler, signature.op, real_arguments(signature, &call), mesh
-    results, record = call_python(handler_planner.listen, arguments)
-    if is_current:
-        call_python(handler_planner.verify_plan, (signature.op, plan.record, record))
-        plan.verified = record is not None
+        replay_handler(plan, &call, prepared, mesh, values)
     else:
-        signature.idle_programs += 1
-        plans.put(key, read_handler_plan(record, &call, mesh))
-    for i, result in enumerate(results):
-        values.push_back(shim.to_result(op, i, result))
+        step = None if correction is None else correction.step
+        listened = handler, step, signature.op, real_arguments(signature, &call), prepared, mesh
+        results, record = call_python(handler_planner.listen, listened)
+        if is_current:
+            call_python(handler_planner.verify_plan, (signature.op, plan.record, record))
+            plan.verified = record is not None
+        else:
+            signature.idle_programs += 1
+            plans.put(key, read_handler_plan(record, &call, mesh))
+        for result in results:
+            values.push_back(IValue(shim.checked_tensor(result)))
+    if correction is not None and correction.finish is not None:
+        values.push_back(call.arguments[1])
+        call_python(correction.finish, tuple([shim.to_python(values[i]) for i in range(values.size())]))
+        values.resize(1)
     replace_arguments(stack, call.count, values)
     return 1
 
@@ -107,12 +119,13 @@ cdef HandlerPlan read_handler_plan(record, Call* call, mesh):
     return plan
 
 
-cdef int replay_handler(HandlerPlan plan, Call* call, mesh, Stack* stack) except -1:
+cdef int replay_handler(HandlerPlan plan, Call* call, tuple prepared, mesh, Stack& values) except -1:
     cdef vector[Tensor] locals_
-    cdef Stack values
     cdef size_t i
     for i in range(call.operands.size()):
         locals_.push_back(call.operands[i].local)
+    for tensor in prepared:
+        locals_.push_back(shim.checked_tensor(tensor))
     plan.program.run(locals_)
     for i in range(plan.program.results.size()):
         values.push_back(IValue(locals_[plan.program.results[i]]))
@@ -120,5 +133,4 @@ cdef int replay_handler(HandlerPlan plan, Call* call, mesh, Stack* stack) except
             values[i] = call.arguments[plan.returned[i]]
         elif plan.outputs[i] is not None:
             wrap_result(values[i], <Output>plan.outputs[i], mesh, NULL, NULL)
-    replace_arguments(stack, call.count, values)
-    return 1
+    return 0

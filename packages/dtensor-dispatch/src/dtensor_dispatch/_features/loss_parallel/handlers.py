@@ -25,13 +25,17 @@ class HandlerPlan(NamedTuple):
 
 
 def listen(
-    handler: Callable[..., Any], op: _torch.Op, arguments: list[Any], mesh: _torch.DeviceMesh
+    handler: Callable[..., Any], step: Any, op: _torch.Op, arguments: list[Any], prepared: Any, mesh: _torch.DeviceMesh
 ) -> tuple[tuple[Any, ...], HandlerPlan | None]:
-    """Run the handler as torch would. Return its results, and a plan unless one might not hold for another call."""
-    listener = Listener([_local(value) for value in arguments if isinstance(value, torch.Tensor)], is_alone=True)
+    """Run the handler as torch would, or if there is one, a correction's `step`, which also takes `prepared`.
+
+    Return the results, and a plan unless one might not hold for another call.
+    """
+    tensors = [value for value in (*arguments, *prepared) if isinstance(value, torch.Tensor)]
+    listener = Listener(list(map(_local, tensors)), is_alone=True)
     with _torch.without_torch_function():
         with rules.innermost_mode(listener):
-            answer = handler(op, *python_arguments(op, arguments))
+            answer = step(*arguments, *prepared) if step else handler(op, *python_arguments(op, arguments))
         results = answer if isinstance(answer, tuple) else (answer,)
         program = listener.program([_local(result) for result in results])
     returned = tuple(next((i for i, value in enumerate(arguments) if value is result), -1) for result in results)
