@@ -140,8 +140,7 @@ def test_what_stock_gets_right_keeps_its_bits_and_its_collectives(mesh):
             convolved = F.conv1d(image, filters, stride=1 if RELEASE >= (2, 13) else 3)  # older ones need the kernel's
             results = [x.mean(), x.amax(0), x.logsumexp(1, True), convolved, x[:, 1:].clone().mul_(2)]
             gradients = torch.autograd.grad([one.sum() for one in results], [x, image, filters])
-        sent = [(name, shape, dtype.itemsize, rest) for name, shape, dtype, rest in issued]  # maxima go as integers
-        return [(one.placements, one.to_local().tolist()) for one in (*results, *gradients)], sent
+        return [(one.placements, one.to_local().tolist()) for one in (*results, *gradients)], issued
 
     dtensor_dispatch.enable(strict=True)
     with on_stock():

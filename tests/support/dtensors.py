@@ -79,7 +79,8 @@ def collectives():
 
     def recording(op):
         def kernel(keys, tensor, *args, **kwargs):
-            seen.append((op.name(), tuple(tensor.shape), tensor.dtype, args))
+            kind = tensor.itemsize if args[0] in ("max", "min") else tensor.dtype  # we send those as integers
+            seen.append((op.name(), tuple(tensor.shape), kind, args))
             return op.redispatch(keys.remove(torch.DispatchKey.BackendSelect), tensor, *args, **kwargs)
 
         return kernel

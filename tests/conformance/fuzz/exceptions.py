@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from support.dtensors import RELEASE, on_stock
 
 from .judging import Harm
@@ -114,6 +116,11 @@ def _indexes_to_sharded_copy(case, number):
     return run.has_value(number) and "Shard" in run.reads[number][0].layout
 
 
+def _signs_zeros(case, ours, number):
+    [plain], mine, stocks = case.plain.reads[number], ours.reads[number][0], case.stock.reads[number][0]
+    return mine.bits == plain.bits and mine.layout == stocks.layout and torch.equal(mine.numbers, stocks.numbers)
+
+
 def _only_rounds(case, ours, number):
     """We have stock's very bits, or else a correction's own, which neither overflow nor lose much more than stock's."""
     if number not in case.right_in_float64 or ours.reads[number] == case.stock.reads.get(number):
@@ -171,6 +178,9 @@ EXCUSES = {
         (Harm.SENDS_MORE, Harm.DIFFERS, Harm.RAISES),
         lambda case, ours, number: number in case.unsound_on_stock,
         "A correction cannot depend on values. Stock is seen to be wrong at this line, or before it, for some inputs.",
+    ),
+    "a zero has its sign": Excuse(
+        (Harm.DIFFERS,), _signs_zeros, "Stock loses a write that changes only the signs of zeros."
     ),
     "rounding": Excuse(
         (Harm.WRONG, Harm.WRONG_TOO),

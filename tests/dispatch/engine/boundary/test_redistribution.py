@@ -93,6 +93,7 @@ def test_an_accelerator_mesh_uses_one_all_to_all():
 
 
 @pytest.mark.parametrize("target", [(Replicate(), STRIDED), (STRIDED, STRIDED)], ids=str)
+@dtensor_dispatch.enabled(strict=True, skip_corrections="reshape")  # which finds another route
 def test_a_shard_that_torchs_steps_leave_too_short_is_not_padded(square, target):
     x = put(torch.ones(8, 4), square, Shard(0), Replicate())
     if raised := agrees_with_stock(lambda: x.redistribute(square, target), values=False):
