@@ -59,6 +59,7 @@ def check_random_routes(mesh, count, values, seed=0):
 
 
 @pytest.mark.parametrize("shape", [(8,), (2, 4), (4, 1, 2), (2, 2, 2)], ids=str)
+@dtensor_dispatch.enabled(strict=True, skip_corrections="lost_nan")  # whose result has no gaps from padding
 def test_new_sizes_run_stocks_collectives_without_its_planner(fake_world, shape):
     check_random_routes(init_device_mesh("cpu", shape), 30, values=False)
 
@@ -85,7 +86,7 @@ def test_new_sizes_decide_afresh_whether_to_use_a_flattened_mesh(fake_world, unc
 
 @on_ranks(2, 2)
 def test_new_sizes_give_stocks_values(mesh):
-    dtensor_dispatch.enable(strict=True, verify=True)
+    dtensor_dispatch.enable(strict=True, verify=True, skip_corrections="lost_nan")
     check_random_routes(mesh, 10, values=True)
 
 

@@ -54,16 +54,16 @@ def _followed(compiled: Callable[..., Any], places: list[int], held: list[DTenso
     def run(*inputs: Any) -> Any:
         if not copies.real.copies:
             return compiled(*inputs)
-        tensors = [*(inputs[at] for at in places), *held]
-        written = {address: tensor for tensor in tensors if (address := views.address_of_real(tensor))}
+        tensors = list(filter(views.address_of_real, [*(inputs[at] for at in places), *held]))
+        written: list[Any] = list(map(views.address_of_real, tensors))
         if written and kinds.is_on(kinds.Kind.COPIED_VIEW):
-            _refuse_aliases(list(written), list(filter(None, map(views.address_of_real, inputs))))
-        outer, _running.written = _running.written, written.keys()
+            _refuse_aliases(written, list(filter(None, map(views.address_of_real, inputs))))
+        outer, _running.written = _running.written, written
         try:
             results = compiled(*inputs)
         finally:
             _running.written = outer
-        for tensor in written.values():
+        for tensor in tensors:
             views.after_write_to(_NAME, tensor)
         return results
 
