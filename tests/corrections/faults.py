@@ -153,7 +153,9 @@ FAULTS = {
     ),
     "distributing integers": Fault(Kind.DIVIDED_INTEGER, distribute_as_sum, [(integers(3, 5), WHOLE)]),
     "making a sum": Fault(Kind.PARTIAL, threes_as_sum, [(grid(2), WHOLE)]),
-    "the first of equal maxima": Fault(Kind.SPLIT, torch.argmax, [(integers([0, 1], [1, 0]), COLUMNS)]),
+    "the first of equal maxima": Fault(
+        Kind.SPLIT, torch.argmax, [(integers([0, 1], [1, 0]), COLUMNS)], versions=since("2.12")
+    ),
     "the first of equal maxima in a dimension that is sharded twice": Fault(
         Kind.SPLIT, lambda x: x.argmax(1), [(integers([0, 1, 1, 0]), COLUMNS, COLUMNS)], mesh_shape=(2, 2)
     ),

@@ -91,7 +91,7 @@ def test_a_skipped_write_does_what_stock_does_and_warns(mesh, name):
         x.index_copy_(0, index, rows) if name == "lost_write" else x[1:].zero_()
         return x.to_local().tolist()
 
-    if name == "lost_write" and RELEASE < (2, 12):  # which raises
+    if name == "lost_write" and RELEASE < (2, 13):  # which raises
         return
     expected = run()
     dtensor_dispatch.enable(strict=True, skip_corrections=name)

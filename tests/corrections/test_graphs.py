@@ -136,6 +136,7 @@ def test_an_async_input_is_not_given_a_plain_inputs_graph_from_disk(mesh, way):
             assert counters["aot_autograd"]["autograd_cache_hit"] == hits
 
 
+@pytest.mark.skipif(RELEASE < (2, 12), reason="Dynamo raises for such an input")
 @on_ranks(3)
 def test_a_size_that_depends_on_data_may_leave_a_shard_empty(mesh):
     def extremes(x):

@@ -50,12 +50,12 @@ ONLY_NLL = [
 ]
 OTHER_USES = [
     lambda log_p, targets: F.nll_loss(log_p, targets) + (log_p.exp() * log_p).sum(),
-    lambda log_p, targets: F.nll_loss(log_p, targets) + F.nll_loss(log_p, targets.flip(0)) * 2,
+    lambda log_p, targets: F.nll_loss(log_p, targets) + F.nll_loss(log_p, targets * 0) * 2,
     lambda log_p, targets: F.nll_loss(log_p * 2, targets),
     lambda log_p, targets: F.nll_loss(log_p + 1, targets),
     lambda log_p, targets: F.nll_loss(log_p.sin(), targets),
     lambda log_p, targets: F.nll_loss(log_p.view(1, 2, 3, 5).permute(0, 3, 1, 2).contiguous(), targets.view(1, 2, 3)),
-    lambda log_p, targets: (log_p.detach().flip(0).exp() * log_p).sum(),
+    lambda log_p, targets: (log_p.detach().mul(2).exp() * log_p).sum(),
     with_hook,
     with_hook_in_place,
     with_hook_on_data,

@@ -8,6 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._functorch.aot_autograd import aot_function
+from torch._functorch.compilers import nop
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
@@ -173,17 +175,27 @@ def test_a_graph_may_hold_what_it_writes_to(mesh):
         assert not difference((rows, x[1:]), (grid(4, 2)[1:] - steps, grid(4, 2)[1:] * 2**steps))
 
 
-@pytest.mark.skipif(RELEASE < (2, 12), reason="batch norm has no rule")
+@pytest.mark.skipif(RELEASE < (2, 13), reason="Dynamo leaves this batch norm out of the graph")
 @on_ranks(2)
-def test_a_write_that_dynamo_does_not_see_reaches_views_or_raises(mesh):
+def test_a_graphs_running_statistics_reach_their_views(mesh):
     dtensor_dispatch.enable(strict=True)
     run = torch.compile(normalise_batch, backend="aot_eager")
     mean, variance, plain = spread(torch.zeros(4), mesh, ROWS), spread(torch.ones(4), mesh, ROWS), torch.zeros(4)
     last = mean[1:]
     run(spread(grid(3, 4), mesh, COLUMNS), mean, variance), normalise_batch(grid(3, 4), plain, torch.ones(4))
     assert not difference(last, plain[1:])
+
+
+@on_ranks(2)
+def test_a_graph_that_is_not_dynamos_reaches_views_and_refuses_to_write_to_one(mesh):
+    dtensor_dispatch.enable(strict=True)
+    double = aot_function(lambda x: x.mul_(2).sum(), nop, keep_inference_input_mutations=True)
+    x = spread(grid(4, 2), mesh, ROWS)
+    rows = x[1:]
+    double(x)
+    assert not difference(rows, grid(4, 2)[1:] * 2)
     with pytest.raises(RuntimeError, match="cannot reach its base"):
-        run(spread(grid(3, 3), mesh, WHOLE), last, variance[1:].clone())
+        aot_function(lambda x: x.mul_(2).sum(), nop, keep_inference_input_mutations=True)(rows)
 
 
 @on_ranks(2)

@@ -24,5 +24,5 @@ def passed_over_by_dynamo(function: _Function) -> _Function:
 
 
 def is_called_by(name: str) -> bool:
-    """Whether the function that asks was called directly by one of this name."""
-    return sys._getframe(2).f_code.co_name == name
+    """Whether the function that asks was called directly by one of this name, or by Dynamo's sequel to one."""
+    return name in sys._getframe(2).f_code.co_name

@@ -32,7 +32,8 @@ def add_guard(guard_manager: Any, holds: Callable[[Any], bool], meaning: str) ->
 def is_counting_for_a_graph(frame: Any) -> bool:
     """Whether the `increment_version` that called this frame was called by AOTAutograd's wrapper, or by aot-glue's."""
     code = getattr(frame.f_back.f_back, "f_code", None)
-    return code is not None and ("runtime_wrapper" in code.co_name or code.co_filename.startswith("<aot-glue "))
+    names = f"{code.co_filename} {code.co_name}" if code else ""
+    return "runtime_wrapper" in names or names.startswith("<aot-glue ")
 
 
 def example_of(node: torch.fx.Node) -> Any:
