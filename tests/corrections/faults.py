@@ -152,6 +152,13 @@ FAULTS = {
         compiles=False,
     ),
     "distributing integers": Fault(Kind.DIVIDED_INTEGER, distribute_as_sum, [(integers(3, 5), WHOLE)]),
+    "a new tensor like a sharded sum": Fault(
+        Kind.PARTIAL,
+        lambda x: (x.new_ones(x.shape), x.new_full(x.shape, 3)),
+        [(grid(4), ROWS, SUM)],
+        mesh_shape=(2, 2),
+        versions=before("2.14"),
+    ),
     "making a sum": Fault(Kind.PARTIAL, threes_as_sum, [(grid(2), WHOLE)]),
     "the first of equal maxima": Fault(
         Kind.SPLIT, torch.argmax, [(integers([0, 1], [1, 0]), COLUMNS)], versions=since("2.12")

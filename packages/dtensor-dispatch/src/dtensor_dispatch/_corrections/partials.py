@@ -1,5 +1,6 @@
 """Ops that take one rank's term of a partial tensor for its value."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,19 @@ _FILLS = (torch.ops.aten.fill_.Scalar, torch.ops.aten.fill.Scalar)
 def review_fill(decision: Decision) -> Remedy:
     is_wrong = decision.op in _FILLS and decision.used is decision.given and _counts_twice(decision)
     return Handled(kinds.Kind.PARTIAL, _fill_once, warns_if_skipped=True) if is_wrong else None
+
+
+def review_new(decision: Decision) -> Remedy:
+    """A new tensor of its operand's shape gets its placements, and so the whole value as each rank's term."""
+    if not _counts_twice(decision):
+        return None
+    return Handled(kinds.Kind.PARTIAL, functools.partial(_new_once, decision.sharding), warns_if_skipped=True)
+
+
+def _new_once(sharding: Any, op: _torch.Op, args: Any, kwargs: Any) -> Any:
+    local: Any = decisions.local_results(op, args, kwargs, sharding)
+    made = decisions.wrap(local, decisions.with_dtype(sharding.output_spec, local.dtype))
+    return _fill_once(torch.ops.aten.fill_.Scalar, (made, args[2] if len(args) > 2 else 1), {})
 
 
 def review_division(decision: Decision) -> Remedy:

@@ -39,6 +39,7 @@ class Row(NamedTuple):
 ROWS = [
     Row(Kind.PARTIAL_NUMBER, "_local_scalar_dense", numbers.review),
     Row(Kind.PARTIAL, "fill_?", partials.review_fill),
+    Row(Kind.PARTIAL, "new_ones|new_full", partials.review_new),
     Row(Kind.PARTIAL, "div_?", partials.review_division),
     Row(Kind.PARTIAL, "(?!new_|.*_like$).*", terms.review),  # those read no values
     Row(Kind.RESHAPE, "(_unsafe_)?view(_as_real|_as_complex)?(_copy)?|reshape|(un)?squeeze", reshapes.review),

@@ -34,7 +34,7 @@ def review(decision: Decision) -> Remedy:
 def _needs_value(stem: str, placement: Any, operand: DTensorSpec, result: DTensorSpec) -> bool:
     source, target = dtype_of(operand), dtype_of(result)
     if type(placement) is _torch.NormPartial:
-        return stem in _SUMMING or is_integral(target)
+        return (stem in _SUMMING and (stem != "sum" or operand.ndim > 0)) or is_integral(target)
     if type(placement) is not Partial:
         return False
     if placement.reduce_op in ("max", "min"):
