@@ -54,9 +54,13 @@ def _compares_shapes(case, ours, number):
 
 
 def _sums_rows(case, ours, number):
-    line = case.lines[number].text
-    is_other_use = "over_classes" in line and ("p * 2" in line or "p.sin()" in line)
-    return is_other_use and [name for name, _ in _extra(case, ours, number)] == ["all_reduce"]
+    others = [n for n in ours.sent if re.search(r"over_classes.*(p \* 2|p\.sin)", case.lines[n].text)]
+    extras = {n: [name for name, _ in _extra(case, ours, n)] for n in others if n in case.stock.sent}
+    return number in case.users_of([n for n, names in extras.items() if names == ["all_reduce"]])
+
+
+def _assigns_data(case, ours, number):
+    return number in case.users_of([n for n, line in enumerate(case.lines) if ".data = " in line.text])
 
 
 def _widens_extremes(case, ours, number):
@@ -153,6 +157,11 @@ EXCUSES = {
         (Harm.SENDS_MORE, Harm.RAISES),
         _compares_shapes,
         "local_map over uneven shards gathers the shapes of its results. Stock's are wrong, and decide later ops.",
+    ),
+    "data is assigned": Excuse(
+        (Harm.SENDS_MORE, Harm.DIFFERS),
+        _assigns_data,
+        "An assignment to `data` brings its layout, even if stock's old values equal the new ones.",
     ),
     "rows are summed": Excuse(
         (Harm.SENDS_MORE, Harm.DIFFERS),
