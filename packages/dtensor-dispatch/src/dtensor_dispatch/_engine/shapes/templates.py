@@ -11,7 +11,7 @@ given by their places in a row of the symbols, the operands' strides, and the st
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-from ..._core import Layout, Spec, StridedShard, local_shape
+from ..._core import Layout, Opaque, Spec, StridedShard, local_shape
 from .. import masks
 from ..records import OpCall, OpPlan, Recipe, Template
 from ..specs import fields_of
@@ -41,7 +41,9 @@ def learn(call: OpCall, shape_class: ShapeClass, plan: OpPlan, holds_across_size
     if plan.rewrites and not str(call.signature.op).startswith("aten.squeeze"):
         (local_shape_at, value), *others = plan.rewrites
         output, coordinate = plan.outputs[0], call.meshes[0].get_coordinate()
-        if others or output is None or coordinate is None or value != local_shape(output, coordinate):
+        if others or output is None or coordinate is None or Opaque in map(type, output.layout.placements):
+            return None
+        if value != local_shape(output, coordinate):
             return None
     return Template(plan._replace(outputs=()), recipes, local_shape_at, holds_across_sizes)
 
