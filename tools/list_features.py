@@ -34,7 +34,7 @@ def _cells(feature: Feature) -> list[str]:
 
 def _correction_cells(correction: corrections.Correction) -> list[str]:
     patterns = [row.ops for row in (*table.ROWS, *table.FACTORY_ROWS) if row.kind and row.kind is correction.kind]
-    ops = "any" if ".*" in patterns else ", ".join(f"`{pattern}`".replace("|", "`, `") for pattern in patterns)
+    ops = "any" if ".*" in patterns else ", ".join(f"`{pattern}`".replace("|", r"\|") for pattern in patterns)
     number = correction.upstream
     report = f"[{number}](https://github.com/pytorch/pytorch/issues/{number})" if number else ""
     return [*_cells(correction), "any" if "(?!" in ops else ops, "yes" if correction.check else "", report]

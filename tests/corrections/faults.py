@@ -6,14 +6,14 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.experimental import local_map
 from torch.distributed.tensor.parallel import loss_parallel
 
 from conformance.stock_faults import ALL, before, since
 from dtensor_dispatch._corrections.kinds import Kind
+from support.values import COLUMNS, ROWS, SUM, WHOLE, grid, integers
 
-WHOLE, ROWS, COLUMNS, SUM = Replicate(), Shard(0), Shard(1), Partial()
 LARGEST = Partial("max")
 
 
@@ -26,14 +26,6 @@ class Fault(NamedTuple):
     mesh_shape: tuple[int, ...] = (2,)
     refusal: str = ""  # words of our error, where there is no right answer
     compiles: bool = True
-
-
-def grid(*shape):
-    return torch.arange(1.0, torch.Size(shape).numel() + 1).view(shape).sin()
-
-
-def integers(*values):
-    return torch.tensor(values)
 
 
 def fill_first_row(x):

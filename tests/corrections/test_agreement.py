@@ -16,8 +16,8 @@ from dtensor_dispatch._torch import decisions
 from support.dtensors import collectives
 from support.ranks import on_ranks
 from support.truth import spread
+from support.values import ROWS, grid
 
-from .faults import ROWS, grid
 from .test_controls import RIGHT, filled_sum, odd_loss
 
 

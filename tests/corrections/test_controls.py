@@ -16,8 +16,7 @@ from dtensor_dispatch._corrections import kinds
 from support.dtensors import RELEASE, collectives, on_stock, replayed
 from support.ranks import on_ranks
 from support.truth import spread
-
-from .faults import COLUMNS, ROWS, SUM, WHOLE, grid, integers
+from support.values import COLUMNS, ROWS, SUM, WHOLE, grid, integers
 
 RIGHT = pytest.approx(41 / 3)
 
@@ -81,7 +80,10 @@ def test_with_a_correction_skipped_each_line_warns_once_unless_that_is_an_error(
             total.item()
 
 
-@pytest.mark.parametrize("name", ["partial", "lost_write", "copied_view"])
+LOST_WRITE = pytest.param("lost_write", marks=pytest.mark.skipif(RELEASE < (2, 13), reason="stock raises"))
+
+
+@pytest.mark.parametrize("name", ["partial", LOST_WRITE, "copied_view"])
 @on_ranks(2)
 def test_a_skipped_write_does_what_stock_does_and_warns(mesh, name):
     def run():
@@ -91,8 +93,6 @@ def test_a_skipped_write_does_what_stock_does_and_warns(mesh, name):
         x.index_copy_(0, index, rows) if name == "lost_write" else x[1:].zero_()
         return x.to_local().tolist()
 
-    if name == "lost_write" and RELEASE < (2, 13):  # which raises
-        return
     expected = run()
     dtensor_dispatch.enable(strict=True, skip_corrections=name)
     with pytest.warns(dtensor_dispatch.WrongResultWarning, match=name):

@@ -18,8 +18,8 @@ import dtensor_dispatch
 from support.dtensors import RELEASE, assert_as_stock, collectives
 from support.ranks import on_ranks
 from support.truth import difference, spread
+from support.values import ROWS, WHOLE, grid, integers
 
-from .faults import ROWS, WHOLE, grid, integers
 from .test_controls import RIGHT, odd_loss
 
 

@@ -14,8 +14,7 @@ from dtensor_dispatch._corrections import views
 from support.dtensors import RELEASE, collectives, on_stock, replayed
 from support.ranks import on_ranks
 from support.truth import difference, spread
-
-from .faults import COLUMNS, ROWS, WHOLE, grid, integers
+from support.values import COLUMNS, ROWS, WHOLE, grid, integers
 
 TARGETS = integers(4, -100, 0, 2, 2, 1)
 

@@ -11,8 +11,7 @@ import dtensor_dispatch
 from support.dtensors import collectives, layouts
 from support.ranks import on_ranks
 from support.truth import difference, spread
-
-from .faults import COLUMNS, ROWS, WHOLE, grid
+from support.values import COLUMNS, ROWS, WHOLE, grid
 
 
 @on_ranks((3,), (2, 2))

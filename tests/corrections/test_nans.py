@@ -9,8 +9,7 @@ import dtensor_dispatch
 from support.dtensors import collectives, replayed
 from support.ranks import on_ranks
 from support.truth import spread
-
-from .faults import ROWS, WHOLE, grid
+from support.values import ROWS, WHOLE, grid
 
 DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 

@@ -16,8 +16,7 @@ from dtensor_dispatch._corrections import agreement, numbers
 from support.dtensors import collectives
 from support.ranks import on_ranks
 from support.truth import spread
-
-from .faults import ROWS, SUM, WHOLE, grid, integers
+from support.values import ROWS, SUM, WHOLE, grid, integers
 
 impatient = mock.patch.object(numbers, "PATIENCE", 0.2)
 

@@ -10,8 +10,7 @@ import dtensor_dispatch
 from support.dtensors import RELEASE, collectives, on_stock
 from support.ranks import on_ranks
 from support.truth import difference, spread
-
-from .faults import ROWS, WHOLE, grid, integers
+from support.values import ROWS, WHOLE, grid, integers
 
 
 def with_gradient(loss, x, *others):

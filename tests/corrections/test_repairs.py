@@ -9,8 +9,7 @@ from torch.distributed.tensor import DTensor
 import dtensor_dispatch
 from support.ranks import on_ranks
 from support.truth import difference, spread
-
-from .faults import COLUMNS, ROWS, SUM, WHOLE, grid, integers
+from support.values import COLUMNS, ROWS, SUM, WHOLE, grid, integers
 
 
 @torch.inference_mode()

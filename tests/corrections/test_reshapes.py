@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 import os
 import random
@@ -132,3 +133,16 @@ def test_a_size_that_depends_on_data_compiles_as_on_stock(square):
     with dtensor_dispatch.enabled(strict=True):
         flat = torch.compile(lambda x: x.flatten(0, 1) * 2, backend="eager", dynamic=True, fullgraph=True)(x)
     assert (flat.shape, flat.placements) == ((24, 3), x.placements)
+
+
+@on_ranks(2, timeout=100)
+def test_a_tensor_with_no_element_takes_any_empty_shape(mesh):
+    """On stock, nearly half of these never return."""
+    dtensor_dispatch.enable(strict=True)
+    shapes = [shape for count in (1, 2, 3) for shape in itertools.product((0, 1, 2), repeat=count) if 0 in shape]
+    for before, after in itertools.product(shapes, repeat=2):
+        result = put(torch.empty(before), mesh, Replicate()).reshape(after)
+        assert result.shape == result.full_tensor().shape == after, (before, after)
+    rows = put(torch.empty(3, 0, 2), mesh, Shard(0)).flatten(-2)
+    assert (rows.placements, rows.to_local().shape) == ((Shard(0),), (2 - mesh.get_rank(), 0))
+    assert put(torch.empty(0, 8), mesh, Shard(1)).view(0, 2, 4).placements == (Shard(1),)

@@ -1,5 +1,6 @@
 """A view that had to be redistributed behaves as a view of a plain tensor does."""
 
+import contextlib
 import gc
 import itertools
 import os
@@ -11,16 +12,18 @@ import torch
 from torch._functorch.aot_autograd import aot_function
 from torch._functorch.compilers import nop
 from torch.distributed.tensor import DTensor
+from torch.utils._debug_mode import DebugMode
 from torch.utils._pytree import tree_map
 
 import aot_glue
 import dtensor_dispatch
 from dtensor_dispatch._corrections import boxes, copies
-from support.dtensors import RELEASE, collectives, declined, on_stock, replayed
+from support.dtensors import collectives, declined, on_stock, replayed
 from support.ranks import on_ranks
 from support.truth import difference, spread
+from support.values import COLUMNS, ROWS, SUM, WHOLE, grid
 
-from .faults import COLUMNS, ROWS, SUM, WHOLE, grid, normalise_batch
+from .faults import normalise_batch
 
 
 def read_after_a_write_to_the_base(x):
@@ -175,7 +178,25 @@ def test_a_graph_may_hold_what_it_writes_to(mesh):
         assert not difference((rows, x[1:]), (grid(4, 2)[1:] - steps, grid(4, 2)[1:] * 2**steps))
 
 
-@pytest.mark.skipif(RELEASE < (2, 13), reason="Dynamo leaves this batch norm out of the graph")
+@pytest.mark.parametrize("layout", [COLUMNS, ROWS], ids=str)
+@pytest.mark.parametrize("native", [True, False], ids=["loop", "torch's path"])
+@on_ranks(2)
+def test_running_statistics_and_their_views_see_each_others_updates(mesh, native, layout):
+    """Batch norm's schema does not say that it writes to them."""
+
+    def program(x, mean, variance):
+        last, first = mean[1:], variance[:3]
+        for _ in range(2):
+            normalise_batch(x, mean, variance), normalise_batch(x[:, :3], last, first)
+        return last, first, mean, variance
+
+    dtensor_dispatch.enable(strict=True)
+    plain = grid(3, 4), torch.zeros(4), torch.ones(4)
+    ours = [spread(tensor, mesh, placement) for tensor, placement in zip(plain, (layout, ROWS, ROWS), strict=True)]
+    with contextlib.nullcontext() if native else DebugMode():
+        assert not difference(program(*ours), program(*plain))
+
+
 @on_ranks(2)
 def test_a_graphs_running_statistics_reach_their_views(mesh):
     dtensor_dispatch.enable(strict=True)

@@ -10,7 +10,7 @@ import torch
 
 from support.dtensors import RELEASE, on_stock
 
-from .judging import Harm
+from .judging import Case, Harm, is_more
 from .program import Line
 
 ONE_FLOAT32 = "all_reduce", 4
@@ -50,7 +50,9 @@ def _replaces_nan(case, ours, number):
 
 def _compares_shapes(case, ours, number):
     lines = [n for n in ours.sent if n in case.stock.sent and "mapped(" in case.lines[n].text and _extra(case, ours, n)]
-    return number in case.users_of(lines) and not case.stock_is_right
+    made = {case.lines[n].names[0] for n in lines}
+    reads = [n for n in case.plain.reads if case.lines[n].names[0] in made]
+    return number in case.users_of(lines) and not all(case.stock.is_right(n, case.plain) for n in reads)
 
 
 def _sums_rows(case, ours, number):
@@ -60,7 +62,27 @@ def _sums_rows(case, ours, number):
 
 
 def _assigns_data(case, ours, number):
-    return number in case.users_of([n for n, line in enumerate(case.lines) if ".data = " in line.text])
+    """We do as stock does when the name is bound to the new data instead, which it cannot ignore."""
+    if number not in case.users_of([n for n, line in enumerate(case.lines) if ".data = " in line.text]):
+        return False
+    lines = tuple(line._replace(text=line.text.replace(".data = ", " = ")) for line in case.lines)
+    with on_stock():
+        stock = case.runner.run(case.whole._replace(lines=lines))
+    reads_alike = not stock.is_right(number, case.plain) or ours.reads[number] == stock.reads[number]
+    return number not in stock.sent or (reads_alike and not is_more(ours.sent[number], stock.sent[number]))
+
+
+def _takes_view_of_old_data_again(case, ours, number):
+    """Which tensors share memory is read at a program's end, when an assignment to `data` has changed that."""
+    if not any(".data = " in line.text for line in case.lines):
+        return False
+    lines = tuple(
+        Line(line.kind, line.text.replace(".data = ", ", ")) if ".data = " in line.text else line
+        for line in case.program.lines
+    )
+    other = Case(case.runner, case.program._replace(lines=lines))
+    is_alike = other.lines[number:][:1] == (case.lines[number],) and other.ours[1].sent.get(number) == ours.sent[number]
+    return is_alike and number in other.stock.sent and _takes_view_again(other, ours, number)
 
 
 def _widens_extremes(case, ours, number):
@@ -175,7 +197,7 @@ EXCUSES = {
     ),
     "a view is taken again": Excuse(
         (Harm.SENDS_MORE,),
-        _takes_view_again,
+        lambda *where: _takes_view_again(*where) or _takes_view_of_old_data_again(*where),
         "A redistributed view is gathered again after a write to its base, even one that changed none of its values.",
     ),
     "a write is sent back": Excuse(

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import signal
 import textwrap
 import warnings
 from typing import NamedTuple
@@ -12,10 +13,20 @@ from torch.distributed.tensor import DTensor
 
 from support.lockstep import Lockstep, Stranded
 
+from ..harness import time_limit
 from .program import namespace, variables
 
+LINE_SECONDS = 60  # of the processor's time, which a compilation takes too
 # As a share of the largest element. float64 settles whether a larger error is still only rounding.
 TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+
+
+class Spinning(BaseException):
+    """A line has used the processor for so long that it will never end."""
+
+
+def _give_up(*_):
+    raise Spinning
 
 
 class Read(NamedTuple):
@@ -62,6 +73,7 @@ class Runner(Lockstep):
     def __init__(self, mesh):
         super().__init__()
         self.mesh, self._sent = mesh, []
+        signal.signal(signal.SIGVTALRM, _give_up)
 
     def meet(self, place, peers=(), size=0):
         self._sent.append((place.rpartition(":")[2], size))
@@ -75,7 +87,7 @@ class Runner(Lockstep):
         dist.all_gather_object(runs, own._replace(strands=not self.finish()))
         length = min(run.length for run in runs)
         reads = {line: [run.reads[line][0] for run in runs] for line in runs[0].reads if line < length}
-        strands = any(run.strands or run.length != length for run in runs)
+        strands = any(run.strands or run.length != length or run.error == repr(Spinning()) for run in runs)
         strands |= any(len(set(map(type, each))) > 1 for each in reads.values())
         sent = {line: list(map(max, zip(*(run.sent[line] for run in runs), strict=True))) for line in range(length)}
         error = min((run.error for run in runs if run.error), key=lambda text: "Stranded" in text, default=None)
@@ -89,9 +101,10 @@ class Runner(Lockstep):
             try:
                 for number, line in enumerate(program.lines):
                     self._sent = []
-                    exec(line.text, names)
+                    with time_limit(LINE_SECONDS):
+                        exec(line.text, names)
                     sent[number] = self._sent
-            except (Stranded, Exception) as raised:
+            except (Stranded, Spinning, Exception) as raised:
                 error = _in_words(raised)
         self._sent = []
         return Run(dict(reads), sent, _memory(variables(names)), len(sent), error, False)

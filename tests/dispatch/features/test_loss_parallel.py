@@ -20,7 +20,9 @@ def step(logits, targets, **options):
     with loss_parallel():
         value = F.cross_entropy(leaf, targets, **options)
         value.sum().backward()
-    return value, leaf.grad.to_local().contiguous()  # stock's local strides are not always those of its DTensor
+    if leaf.ndim > 2:  # there, stock's local strides are not those of its DTensor
+        return value, leaf.grad.placements, leaf.grad.stride(), leaf.grad.to_local().contiguous()
+    return value, leaf.grad
 
 
 def check(mesh, shape, dtype, reduction, weighted, against_plain=False):
@@ -33,7 +35,7 @@ def check(mesh, shape, dtype, reduction, weighted, against_plain=False):
         run = functools.partial(step, put(logits, mesh, Shard(dim)), targets, ignore_index=ignored, **options)
         assert_as_stock(run, times=1, note=(shape, dtype, ignored, options))
         with replayed():
-            value, _ = run()
+            value, *_ = run()
         if against_plain:
             expected = F.cross_entropy(logits, targets, ignore_index=ignored, **options)
             torch.testing.assert_close(value.full_tensor(), expected, rtol=0.02, atol=0.02, equal_nan=True)

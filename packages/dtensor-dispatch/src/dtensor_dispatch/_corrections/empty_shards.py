@@ -10,7 +10,7 @@ import torch
 
 from .. import _torch
 from .._torch import DTensor, DTensorSpec, decisions
-from . import kinds
+from . import kinds, lookups
 from .decisions import Decision, Handled, Remedy, Replicated, dtype_of
 from .shares import replicated
 from .sizes import has_piece, has_symbols, is_uneven, may_have_piece, may_hold, sharded_dim
@@ -74,7 +74,7 @@ def _needed(decision: Decision) -> Callable[[int, int], bool] | None:
         return lambda dim, count: True
     elif "batch_norm" in decision.name and decision.argument("training") is not False:  # the backward even crashes
         return lambda dim, count: dim == min(1, count - 1)
-    elif decision.name in ("embedding", "gather") and _is_masked(decision):
+    elif decision.name in ("embedding", "gather") and any(map(lookups.is_mask, decision.results[0].placements)):
         along = decision.argument("dim") or 0  # a rank looks up its first row in place of those that it lacks
         return lambda dim, count: dim == along % count
     elif _ON_IMAGES.search(decision.name):
@@ -85,10 +85,6 @@ def _needed(decision: Decision) -> Callable[[int, int], bool] | None:
     given = decision.argument("dim")
     dims = [given] if isinstance(given, int) else given
     return lambda dim, count: not dims or dim in dims or dim - count in dims
-
-
-def _is_masked(decision: Decision) -> bool:
-    return any(type(placement) is _torch.MaskPartial for placement in decision.results[0].placements)
 
 
 def _emptying(spec: DTensorSpec, is_needed: Callable[[int, int], bool] | None) -> set[int]:

@@ -11,6 +11,7 @@ from . import (
     assignments,
     convolutions,
     empty_shards,
+    empty_views,
     examples,
     flags,
     gathers,
@@ -50,6 +51,7 @@ _GATHER_CANDIDATES = f"{_TENSOR}._nonlinear_redux:_gather_tensors"
 _FLATTEN = f"{_TENSOR}._api:DTensor.__tensor_flatten__"
 _MERGE = f"{_TENSOR}._redistribute:_optimize_transform_infos"
 _ROUTE = f"{_TENSOR}._redistribute:_gen_transform_infos_non_cached"
+_GROUP = f"{_TENSOR}._ops._view_ops:view_groups"
 _EQUALS = f"{_TENSOR}._dtensor_spec:DTensorSpec.__eq__"
 _FAKE_INPUTS = "torch._functorch.aot_autograd:process_inputs"
 _CACHE_KEY = "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCacheDetails.__init__"
@@ -96,6 +98,11 @@ def _install_views(patches: Patches) -> None:
 def _install_partials(patches: Patches) -> None:
     hooks.add_handlers(patches, Kind.PARTIAL, partials.HANDLERS, decisions.run_without_handler)
     patches.wrap(_MAKE, partials.making_once)
+
+
+def _install_reshapes(patches: Patches) -> None:
+    patches.wrap(_ROUTE, strided_routes.routing_soundly)
+    patches.wrap(_GROUP, empty_views.grouping_finitely)
 
 
 def _install_losses(patches: Patches) -> None:
@@ -196,7 +203,7 @@ FEATURES = [
         install=_handlers(Kind.FLAG, flags.HANDLERS),
         also="The handler of `GradScaler`'s check",
     ),
-    _correction(Kind.RESHAPE, examples.regroup, **_wrapping(_ROUTE, strided_routes.routing_soundly), upstream=186282),
+    _correction(Kind.RESHAPE, examples.regroup, install=_install_reshapes, wraps=(_ROUTE, _GROUP), upstream=186282),
     _correction(
         Kind.ASSIGNED_DATA, examples.assign_data, install=assignments.install, also="`DTensor.data`", upstream=157391
     ),

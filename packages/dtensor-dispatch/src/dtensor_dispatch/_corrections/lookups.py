@@ -74,10 +74,10 @@ def review(decision: Decision) -> Remedy:
         # To bring another operand into a mask's placement, torch would take its values for indices.
         pairs = zip(decision.given, decision.used, strict=False)
         changes = (pair for given, used in pairs for pair in zip(given.placements, used.placements, strict=True))
-        is_misread = any(_is_mask(needs) and has != needs for has, needs in changes)
+        is_misread = any(is_mask(needs) and has != needs for has, needs in changes)
         return Handled(kinds.Kind.SHARED_MASK, _on_plain_sums) if is_misread else None
-    dims = [dim for spec in decision.results for dim, one in enumerate(spec.placements) if _is_mask(one)]
-    if not dims or any(_is_mask(one) for spec in decision.given for one in spec.placements):
+    dims = [dim for spec in decision.results for dim, one in enumerate(spec.placements) if is_mask(one)]
+    if not dims or any(is_mask(one) for spec in decision.given for one in spec.placements):
         return None
     if len(dims) > 1:  # torch would work out each mask as if the table were cut only once
         return Replicated(kinds.Kind.SHARED_MASK, dims[1:])
@@ -87,7 +87,7 @@ def review(decision: Decision) -> Remedy:
     applied = _torch.MaskPartial(None, buffer, placement.offset_shape, placement.offset_dim)
 
     def replaced(spec: DTensorSpec) -> DTensorSpec:
-        return decisions.placed(spec, [applied if _is_mask(one) else one for one in spec.placements])
+        return decisions.placed(spec, [applied if is_mask(one) else one for one in spec.placements])
 
     wanted = decisions.with_specs(decision.sharding.redistribute_schema, [replaced(spec) for spec in decision.used])  # type: ignore[arg-type]
     sharding = dataclasses.replace(
@@ -137,9 +137,9 @@ def zero_foreign_rows(placements: Sequence[Any], rows: torch.Tensor) -> None:
             rows.masked_fill_(mask if mask.ndim == rows.ndim else mask.unsqueeze(-1), 0)
 
 
-def _is_mask(placement: Any) -> bool:
+def is_mask(placement: Any) -> bool:
     return type(placement) is _torch.MaskPartial
 
 
 def _is_applied(placement: Any) -> bool:
-    return _is_mask(placement) and type(placement.mask_buffer) is _AppliedMask
+    return is_mask(placement) and type(placement.mask_buffer) is _AppliedMask

@@ -42,7 +42,7 @@ def handling(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) -
 def refusing_empty_shards(stock: Callable[..., Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
     """A rank that has no class would leave out a collective, or raise alone."""
     x = args[0]
-    dim = args[1] % max(x.ndim, 1) if isinstance(args[1], int) else min(x.ndim - 1, 1)
+    dim = args[1] % max(x.ndim, 1) if isinstance(args[1], int) else _dim_of_classes(x)
     if x.ndim and kinds.is_on(kinds.Kind.EMPTY_SHARD) and has_piece(_torch.spec_of(x), dim, 0):
         raise ValueError(
             f"loss_parallel() needs a class on every rank, but {x.size(dim)} classes leave a rank of {x.device_mesh} "
@@ -75,8 +75,8 @@ def _pick(gradient: Any, x: DTensor, target: Any, weight: Any, reduction: int, i
     return decisions.wrap(result, losses.contiguous_spec(spec)), places, sign, scale
 
 
-def _dim_of_classes(spec: DTensorSpec) -> int:
-    return min(spec.ndim - 1, 1)
+def _dim_of_classes(logits: DTensorSpec | torch.Tensor) -> int:
+    return min(logits.ndim - 1, 1)
 
 
 def _local(tensor: Any, placements: Any) -> Any:
@@ -87,7 +87,7 @@ def _picks_that_came_directly(gradient: Any, output: DTensor, dim: int, _: Any) 
     found = picks.recall(gradient)
     if found is None or found.nodes or found.spec.placements != _torch.spec_of(output).placements:
         return None
-    return found[:3] if dim % found.places.ndim == min(found.places.ndim - 1, 1) else None
+    return found[:3] if dim % found.places.ndim == _dim_of_classes(found.places) else None
 
 
 def _through_softmax(_: Any, output: DTensor, dim: int, input_dtype: torch.dtype, *picked: Any) -> Any:

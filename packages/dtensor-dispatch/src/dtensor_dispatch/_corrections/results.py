@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 
 from .. import _torch
-from .._engine.ops.effects import leaves_versions_alone, written_parameters
+from .._engine.ops.effects import leaves_versions_alone, undeclared_writes, written_parameters
 from .._torch import DTensor, DTensorSpec, decisions, storages
 from .._torch.frames import hidden_from_dynamo
 from . import flags, kinds, views
@@ -21,7 +21,8 @@ _EQUAL = torch.ops.aten.equal.default
 
 def review(decision: Decision) -> Remedy:
     """For the ops that torch's C++ would end by itself, and wrongly."""
-    is_misnamed = written_parameters(decision.op) and not decisions.is_named_as_writing(decision.op)
+    writes = written_parameters(decision.op) or undeclared_writes(decision.op)
+    is_misnamed = writes and not decisions.is_named_as_writing(decision.op)
     return by_schema(decision) if is_misnamed or _changes_device(decision.op) else None
 
 

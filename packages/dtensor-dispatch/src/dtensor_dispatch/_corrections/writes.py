@@ -16,7 +16,7 @@ from .views import after_write_to
 
 def review(decision: Decision) -> Remedy:
     call = decision.schema
-    written = dict(written_in(decision.op, call.args_schema, call.kwargs_schema)) | _running_statistics(decision)
+    written = dict(written_in(decision.op, call.args_schema, call.kwargs_schema))
     if not written or decision.used is decision.given or torch.Tag.inplace_view in decision.op.tags:
         return None
     positions = [i for i, value in enumerate(decision.schema.args_schema) for _ in decisions.specs_in(value)]
@@ -29,14 +29,6 @@ def review(decision: Decision) -> Remedy:
     if not any(targets):
         return None
     return Handled(kinds.Kind.LOST_WRITE, functools.partial(_through_copies, targets), warns_if_skipped=True)
-
-
-def _running_statistics(decision: Decision) -> dict[int, str]:
-    """The schemas of some batch norms do not say that they update these."""
-    if not decision.name.endswith("batch_norm") or not decision.argument("training"):
-        return {}
-    parameters = enumerate(_torch.schema_of(decision.op).arguments)
-    return {position: one.name for position, one in parameters if one.name in ("running_mean", "running_var")}
 
 
 def _through_copies(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:

@@ -44,6 +44,8 @@ class Listener(_torch.TorchDispatchMode):
             return op(*args, **keywords)
         instruction = self._instruction_for(op, args, keywords)
         result = op(*args, **keywords)
+        if self._is_alone and op is aten.to.dtype and result is args[0] and instruction.arguments[-1] is None:
+            return result  # it has that dtype already, and the key says so
         results = result if isinstance(result, list | tuple) else [result]
         # The other modes may answer as they like, and what stock does next may then hold only under those.
         self._is_unrepeatable |= not (
@@ -60,6 +62,7 @@ class Listener(_torch.TorchDispatchMode):
     def program(self, results: Sequence[torch.Tensor]) -> Program | None:
         """None if what was heard might not hold for another call."""
         numbers = tuple(map(self._number_of, results))
+        self._is_unrepeatable |= self._is_alone and _torch.AsyncCollectiveTensor in map(type, results)
         return None if self._is_unrepeatable else Program(self._input_count, tuple(self._instructions), numbers)
 
     def _instruction_for(self, op: Any, args: Any, keywords: dict[str, Any]) -> Instruction:
@@ -67,6 +70,8 @@ class Listener(_torch.TorchDispatchMode):
             # Python has made a tensor of a number, as it does for `x[mask] = 0`. Another mode would see us read it.
             arguments = args[0].item(), args[0].dtype, None, args[0].device, None
             return Instruction(aten.scalar_tensor.default, arguments, ())
+        if self._is_alone and op is _torch.wrap_async:  # only the next op would see the wrapper, and wait
+            op = _torch.wait_tensor
         given = _torch.arguments_of(op, args, keywords).values()
         uses = {position: self._read(value) for position, value in enumerate(given) if not _is_constant(value)}
         constants = tuple(None if position in uses else value for position, value in enumerate(given))

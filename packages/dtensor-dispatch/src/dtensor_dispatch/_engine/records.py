@@ -31,7 +31,7 @@ class Signature:
     op: _torch.Op
     parameters: tuple[Parameter, ...]
     fallback_reason: str | None
-    written: tuple[int, ...]  # arguments that the op writes to
+    written: tuple[int, ...]  # arguments that the op writes to, whether or not its schema says so
     returned: tuple[int, ...]  # for each result, the written argument that it is, or -1
     unversioned: tuple[int, ...]  # written arguments whose version counters are ours to bump
     returns_one_new_tensor: bool

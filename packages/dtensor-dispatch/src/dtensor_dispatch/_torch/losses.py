@@ -1,5 +1,6 @@
 """The private names with which we correct the backward of `loss_parallel`."""
 
+import copy
 import re
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch._prims_common import make_contiguous_strides_for
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.tensor.parallel import loss
 
-from . import DeviceMesh, DTensor, DTensorSpec, Op, TensorMeta, storages
+from . import DeviceMesh, DTensor, DTensorSpec, Op, storages
 
 LOG_SOFTMAX_BACKWARD: Op = torch.ops.aten._log_softmax_backward_data.default
 HANDLERS: dict[Op, Any] = loss.customized_loss_ops  # type: ignore[assignment]
@@ -45,7 +46,9 @@ def contiguous_spec(spec: DTensorSpec) -> DTensorSpec:
     meta: Any = spec.tensor_meta
     if meta.stride == (stride := make_contiguous_strides_for(meta.shape)):
         return spec
-    return DTensorSpec(spec.mesh, spec.placements, TensorMeta(meta.shape, stride, meta.dtype))  # type: ignore[arg-type]
+    changed = copy.copy(spec)
+    changed.tensor_meta = meta._replace(stride=stride)
+    return changed
 
 
 def summed(term: torch.Tensor, mesh: DeviceMesh, mesh_dim: int) -> Any:

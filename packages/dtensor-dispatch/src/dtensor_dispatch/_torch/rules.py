@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import _utils
+from torch.distributed.tensor._ops import _view_ops
 
 from . import RELEASE, RULE_TABLES, DTensorSpec, Op, OpSchema, TorchDispatchMode, dispatcher, propagator, redistribution
 
@@ -132,3 +135,14 @@ def norm_order(placement: Any) -> Any:
 
 def group_name(mesh: DeviceMesh, mesh_dim: int) -> str:
     return mesh._dim_group_names[mesh_dim]
+
+
+def sizes_of_view(count: int, sizes: Any) -> Any:
+    """As `view` reads them, for a tensor of so many elements."""
+    return _view_ops.infer_size(count, _view_ops.normalize_sizes(sizes))
+
+
+def view_keeping_first(before: Any, after: Any) -> tuple[Any, ...]:
+    """In torch's terms. The first dimensions are the operand's while their sizes agree, and the rest are new."""
+    kept = len(list(itertools.takewhile(bool, map(operator.eq, before, after))))
+    return (*map(_view_ops.InputDim, range(kept)), *map(_view_ops.NewDim.new, after[kept:]))

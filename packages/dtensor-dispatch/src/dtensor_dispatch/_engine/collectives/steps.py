@@ -1,6 +1,7 @@
 """The tensor ops and collectives that change one placement on one mesh dimension.
 
-They give what stock gives, strides included, by the same collectives on the same groups.
+They give what stock gives, strides included, by the same collectives on the same groups. Only a maximum or minimum
+is sent in another dtype (see `extremes.py`).
 """
 
 import contextlib

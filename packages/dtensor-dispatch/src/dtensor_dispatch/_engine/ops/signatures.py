@@ -48,7 +48,7 @@ def signature(name: str, overload: str) -> Signature | None:
         op,
         parameters=tuple(_parameter(argument, stem, passes_numbers) for argument in arguments),
         fallback_reason=_fallback_reason(op, written, returned),
-        written=written,
+        written=written + tuple(position for position, _ in effects.undeclared_writes(op)),
         returned=returned,
         unversioned=written if effects.leaves_versions_alone(op) else (),
         returns_one_new_tensor=returned == (-1,) and _is_tensor(results[0]),
