@@ -145,4 +145,7 @@ def test_a_tensor_with_no_element_takes_any_empty_shape(mesh):
         assert result.shape == result.full_tensor().shape == after, (before, after)
     rows = put(torch.empty(3, 0, 2), mesh, Shard(0)).flatten(-2)
     assert (rows.placements, rows.to_local().shape) == ((Shard(0),), (2 - mesh.get_rank(), 0))
+    for shape in ((0, 4, 6), (4, 0, 6)):
+        assert put(torch.empty(shape), mesh, Shard(2)).view(-1, 6).to_local().shape == (0, 3)
+    assert put(torch.empty(0, 6), mesh, Shard(1)).view(0, 4, 6).full_tensor().shape == (0, 4, 6)
     assert put(torch.empty(0, 8), mesh, Shard(1)).view(0, 2, 4).placements == (Shard(1),)

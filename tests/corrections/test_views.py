@@ -12,6 +12,7 @@ import torch
 from torch._functorch.aot_autograd import aot_function
 from torch._functorch.compilers import nop
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils._debug_mode import DebugMode
 from torch.utils._pytree import tree_map
 
@@ -195,6 +196,16 @@ def test_running_statistics_and_their_views_see_each_others_updates(mesh, native
     ours = [spread(tensor, mesh, placement) for tensor, placement in zip(plain, (layout, ROWS, ROWS), strict=True)]
     with contextlib.nullcontext() if native else DebugMode():
         assert not difference(program(*ours), program(*plain))
+
+
+@on_ranks(2)
+def test_plain_running_statistics_are_updated_under_implicit_replication(mesh):
+    dtensor_dispatch.enable(strict=True)
+    ours, plain = ([torch.zeros(4), torch.ones(4)] for _ in range(2))
+    for _ in range(2):
+        with implicit_replication():
+            result = normalise_batch(spread(grid(3, 4), mesh, COLUMNS), *ours)
+        assert not difference((result, ours), (normalise_batch(grid(3, 4), *plain), plain))
 
 
 @on_ranks(2)

@@ -23,6 +23,7 @@ TIERS = [
     ("_engine.ops", "_engine.boundary"),
     ("_engine.features", "_engine.verify", "_engine.planner"),
     ("_corrections", "_features"),
+    ("_merging",),
     ("_runtime", "_torch_places"),
     ("_report",),
     ("__init__",),

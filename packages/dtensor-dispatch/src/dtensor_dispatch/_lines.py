@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import importlib.machinery
 import inspect
 import os
 import sys
+import tempfile
 import traceback
 from types import FrameType
 
@@ -14,8 +16,11 @@ from ._errors import PACKAGE
 @functools.cache
 def not_the_users() -> tuple[str, ...]:
     """How the names of files in between begin. Generated and frozen code has no file to look in."""
-    folders = (os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in ("torch", PACKAGE))
-    return (*folders, contextlib.__file__, "<frozen ", "<aot-glue ", "<eval_with_key")
+    folders = [os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in ("torch", PACKAGE)]
+    if (models := importlib.machinery.PathFinder.find_spec("transformers")) and models.origin:  # its parallel styles
+        folders += [os.path.join(os.path.dirname(models.origin), name, "") for name in ("distributed", "integrations")]
+    compiled = os.path.join(tempfile.gettempdir(), "torchinductor_")
+    return (*folders, compiled, contextlib.__file__, "<frozen ", "<aot-glue ", "<eval_with_key")
 
 
 def users_frame() -> tuple[FrameType | None, int]:

@@ -3,12 +3,13 @@
 from . import _features
 from ._corrections import features as corrections
 from ._engine import features as engine
+from ._merging.switch import MERGING
 from ._patching.feature import Feature
 
 
 def all_features() -> list[Feature]:
     in_folders = (feature for folder in _features.FOLDERS for feature in _features.features_in(folder))
-    return [*engine.FEATURES, *in_folders, *corrections.FEATURES]
+    return [*engine.FEATURES, *in_folders, MERGING, *corrections.FEATURES]
 
 
 def locked_places() -> dict[str, list[str]]:

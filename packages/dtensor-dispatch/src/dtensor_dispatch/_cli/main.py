@@ -30,6 +30,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--strict", action="store_true", help="fail, rather than run on stock torch, if the loop cannot run"
     )
+    merging = "make fewer collectives, by adding gradients up in another order"
+    run.add_argument("--merge-collectives", "--merge_collectives", dest="merges", action="store_true", help=merging)
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a script or a command, and its arguments")
     return parser
@@ -50,7 +52,7 @@ def main() -> None:
             command = given.module + given.script if is_module else given.script[given.script[:1] == ["--"] :]
             if not command:
                 parser.error("run needs a script, a command, or -m and a module")
-            options = Options(given.strict, given.verify, given.report, given.json, given.all_ranks)
+            options = Options(given.strict, given.verify, given.report, given.json, given.all_ranks, given.merges)
             if not is_module and is_command(command[0]):
                 run_command(options, command)
             elif is_module or os.path.exists(command[0]):

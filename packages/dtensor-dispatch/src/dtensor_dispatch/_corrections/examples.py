@@ -158,3 +158,8 @@ def unscale(put: Put) -> Any:
     with kinds.rehearsing() as noted:  # the twin overflows as this rank does, so the result would not tell
         _torch.unscale_gradients([put([1.0]), put([math.inf], _ROWS)], found := torch.zeros(1), torch.ones(1))
     return found.item() == 1 and kinds.Kind.FLAG in noted
+
+
+def use_twice(put: Put) -> bool:
+    total = put([1.0, 2.0], Partial())
+    return bool(_own(torch.maximum(total, total)) == [2, 4])

@@ -26,6 +26,7 @@ from . import (
     mapped_results,
     nans,
     partials,
+    repeats,
     results,
     strided_routes,
     ties,
@@ -39,6 +40,7 @@ _DISPATCHER = f"{_TENSOR}._dispatch:OpDispatcher"
 # C++ leaves the end of a call to the first if the op's name says that it writes, and to the second if not.
 _END_WRITE, _WRAP = places(_DISPATCHER, "_dispatch_fast_path_python_tail wrap")
 _MOVE_OPERANDS = f"{_DISPATCHER}.redistribute_local_args"
+_RUN_LOCALLY = f"{_DISPATCHER}._dispatch_get_local_results_slow_path"
 _COUNT_WRITES = "torch._C:_increment_version"
 _COMPILE = "torch._dynamo.output_graph:OutputGraph.call_user_compiler"
 _PARTIAL, _LOSS = f"{_TENSOR}.placement_types:Partial", f"{_TENSOR}.parallel.loss"
@@ -57,11 +59,7 @@ _FAKE_INPUTS = "torch._functorch.aot_autograd:process_inputs"
 _CACHE_KEY = "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCacheDetails.__init__"
 CANDIDATES = f"{_TENSOR}._decompositions:DecompShardingStrategy._get_candidate_placements"
 # With these, a remedy runs a call itself.
-_RUNNING = (
-    hooks.DECIDE,
-    hooks.ON_MISS,
-    *places(_DISPATCHER, "unwrap_to_op_info _dispatch_get_local_results_slow_path"),
-)
+_RUNNING = (hooks.DECIDE, hooks.ON_MISS, f"{_DISPATCHER}.unwrap_to_op_info", _RUN_LOCALLY)
 
 
 @dataclass(eq=False)
@@ -207,11 +205,18 @@ FEATURES = [
     _correction(
         Kind.ASSIGNED_DATA, examples.assign_data, install=assignments.install, also="`DTensor.data`", upstream=157391
     ),
+    _correction(
+        Kind.REPEATED_OPERAND,
+        examples.use_twice,
+        _MOVE_OPERANDS,
+        install=lambda patches: hooks.swap_code(patches, _RUN_LOCALLY, repeats.moving_once),
+        wraps=(_RUN_LOCALLY,),
+    ),
     _correction(Kind.TIE, **_wrapping(CANDIDATES, ties.in_one_order)),
     _correction(
         Kind.MISFIT,
         examples.gather,
-        install=lambda patches: hooks.swap_code_of_mapping(patches, _MAP, mapped_results.with_true_shapes),
+        install=lambda patches: hooks.swap_traced_code(patches, _MAP, mapped_results.with_true_shapes),
         wraps=(_MAP,),
     ),
 ]

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _torch
+from .._engine import tally
 from .._torch import REPLICATE, DTensor, DTensorSpec, Partial, decisions, rules
 from . import agreement, kinds
 
@@ -24,6 +25,7 @@ def equal_on(mesh: _torch.DeviceMesh, own: bool | None) -> bool:
         return not _on_any_rank(torch.tensor(int(not own), device=mesh.device_type), mesh, range(mesh.ndim))
     differs = torch.zeros(dist.get_world_size(), dtype=torch.uint8, device=mesh.device_type)
     differs[dist.get_rank()] = own is False
+    tally.count_collective("all_reduce", differs.nbytes)
     dist.all_reduce(differs)
     return not differs[list(decisions.members_of(mesh))].any()
 

@@ -61,6 +61,8 @@ def _without_zeros(stock: Callable[..., None]) -> Callable[..., None]:
 def _passing_on_none(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def apply(node: Any, *grads: Any) -> Any:
-        return (None,) * len(node.needs_input_grad) if grads[0] is None else stock(node, *grads)
+        readers = getattr(node, "readers", None)  # see _merging/readers.py
+        grad = grads[0] if readers is None else readers.pass_on(node, grads[0])
+        return (None,) * len(node.needs_input_grad) if grad is None else stock(node, grad)
 
     return apply

@@ -169,8 +169,8 @@ def swap_code(patches: Patches, place: str, ours: Callable[..., Any]) -> None:
     _swap(patches, function, call, lambda stock: {"ours": ours, "stock": stock})
 
 
-def swap_code_of_mapping(patches: Patches, place: str, ours: Callable[..., Any]) -> None:
-    """For the function that `local_map` binds. Dynamo traces it, and it passes the user's keywords on."""
+def swap_traced_code(patches: Patches, place: str, ours: Callable[..., Any]) -> None:
+    """For a function that users may have bound already. Dynamo traces it, and it takes the user's keywords."""
 
     @passed_over_by_dynamo
     def call(*args: Any, dtensor_correction: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 
 from .. import _torch
 from .._torch import REPLICATE, DTensor, DTensorSpec, Shard, decisions, losses
-from . import agreement, kinds, picks
+from . import agreement, facts, kinds, picks
 from .sizes import chunk_length, has_piece, sharded_dim
 
 _NONE, _MEAN = 0, 1  # as ops take `reduction`
@@ -103,7 +103,7 @@ def _any_gradient_through_softmax(gradient: DTensor, output: DTensor, dim: int, 
     spec, local = _torch.spec_of(output), _torch.local_of(output)
     dim %= max(output.ndim, 1)
     if (found := picks.recall(gradient)) and found.nodes and _has_same_classes(found.spec, spec, dim):
-        picks.forget(gradient)
+        facts.forget(gradient)
         result = decisions.wrap(_fused(found.log_probabilities, _dim_of_classes(found.spec), *found[:3]), found.spec)
         for node in found.nodes:
             result = node(result)

@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 
 from .. import _torch
+from .._engine import tally
 from .._engine.ops.effects import leaves_versions_alone, undeclared_writes, written_parameters
 from .._torch import DTensor, DTensorSpec, decisions, storages
 from .._torch.frames import hidden_from_dynamo
@@ -47,6 +48,8 @@ def end_named_write(stock: Any, dispatcher: Any, op: _torch.Op, args: Any, kwarg
     sharding, local, is_member = rest[1:4]
     if op is _EQUAL and flags.is_too_widely_compared(rest[0]):
         return flags.equal_on(rest[0], local)
+    if op is _EQUAL:
+        tally.count_collective("all_reduce", torch.int64.itemsize)
     ending = _ending_of(op)
     if ending is _Ending.NO_WRITE and sharding.output_spec is not None:
         kinds.note(None, op)

@@ -6,7 +6,7 @@ from .._engine import lru
 from .._engine.collectives import extremes
 from .._patching.installer import Installer
 from .._torch import decisions
-from . import copies, features, graphs, keys, kinds, lookups, losses, mapped_results, nans, views
+from . import copies, facts, features, graphs, keys, kinds, lookups, losses, mapped_results, nans, views
 
 installer = Installer(features.FEATURES)
 
@@ -14,6 +14,7 @@ installer = Installer(features.FEATURES)
 FOR_THE_LOOP = types.SimpleNamespace(
     records=copies.real,
     views=views,
+    facts=facts.by_address,
     zero_foreign_rows=lookups.zero_foreign_rows,
     uneven_along=mapped_results.uneven_along,
 )
@@ -50,6 +51,7 @@ def undo() -> None:
 
 def _forget() -> None:
     FOR_THE_LOOP.follows_views = views.are_followed()
+    FOR_THE_LOOP.moves_once = kinds.Kind.REPEATED_OPERAND in kinds.chosen
     FOR_THE_LOOP.backwards = losses.BACKWARDS if kinds.Kind.LOSS_PARALLEL in kinds.chosen else {}
     extremes.Choice.on_use = nans.note if kinds.Kind.LOST_NAN in kinds.chosen else None
     if kinds.Kind.COPIED_VIEW not in kinds.chosen:

@@ -14,11 +14,10 @@ from .._engine import specs
 from .._engine.ops.effects import written_in
 from .._torch import DTensor, DTensorSpec, decisions, storages
 from .._torch.frames import hidden_from_dynamo, is_called_by
-from . import copies, kinds
+from . import copies, facts, kinds
 from .decisions import dtype_of
 
 _slot: Any = inspect.getattr_static(*storages.LOCAL_TENSOR)
-facts: dict[int, Any] = {}  # what others know of the values in some memory, by its address. A write removes it.
 
 
 class _Seen:
@@ -112,7 +111,7 @@ def _may_copy(op: _torch.Op) -> bool:
 
 def after_write(op: _torch.Op, args: Any, kwargs: Any) -> None:
     """Call this once an op that writes has run."""
-    if not (copies.real.copies or facts or _Seen.traced_copy) or torch.Tag.inplace_view in op.tags:
+    if not (copies.real.copies or facts.by_address or _Seen.traced_copy) or torch.Tag.inplace_view in op.tags:
         return
     for position, name in written_in(op, args, kwargs):
         value = args[position] if position < len(args) else kwargs.get(name)
@@ -123,8 +122,8 @@ def after_write(op: _torch.Op, args: Any, kwargs: Any) -> None:
 
 def after_write_to(op: Any, tensor: DTensor) -> None:
     local = storages.without_async(_slot.__get__(tensor))
-    if facts and copies.records_for(local) is not None:
-        facts.pop(copies.address_of(local), None)
+    if facts.by_address and copies.records_for(local) is not None:
+        facts.by_address.pop(copies.address_of(local), None)
     records = copies.records_for(local) if tensor.shape.count(0) == 0 else None
     if records is None or not records.follows(local):
         return

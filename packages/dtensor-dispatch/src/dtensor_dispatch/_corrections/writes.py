@@ -23,7 +23,7 @@ def review(decision: Decision) -> Remedy:
     if len(positions) != len(decision.used):
         return None
     targets = [
-        used.placements if position in written and used.placements != given.placements else None
+        (given, used.placements) if position in written and used.placements != given.placements else None
         for position, given, used in zip(positions, decision.given, decision.used, strict=True)
     ]
     if not any(targets):
@@ -34,18 +34,18 @@ def review(decision: Decision) -> Remedy:
 def _through_copies(targets: list[Any], op: _torch.Op, args: Any, kwargs: Any) -> Any:
     originals = []
 
-    def copy(tensor: torch.Tensor, placements: Any) -> torch.Tensor:
-        if not isinstance(tensor, DTensor):
-            return tensor
-        if not can_take(spec := _torch.spec_of(tensor), decisions.placed(spec, placements)):
+    def copy(tensor: torch.Tensor, change: Any) -> torch.Tensor:
+        given, placements = change
+        whole = tensor if isinstance(tensor, DTensor) else decisions.wrap(tensor, given)  # implicitly replicated
+        if not can_take(spec := _torch.spec_of(whole), decisions.placed(spec, placements)):
             raise cannot_hold(op, spec)
-        originals.append((tensor, packed(moved_exactly(tensor, placements))))
-        return originals[-1][1]
+        originals.append((tensor, whole, packed(moved_exactly(whole, placements))))
+        return originals[-1][2]
 
     result = op(*with_operands(args, targets, copy), **kwargs)
-    for original, copied in originals:
-        store(op, original, copied)
-    return decisions.tree_map_only(DTensor, lambda one: next((a for a, b in originals if b is one), one), result)
+    for _, whole, copied in originals:
+        store(op, whole, copied)
+    return decisions.tree_map_only(DTensor, lambda one: next((a for a, _, b in originals if b is one), one), result)
 
 
 def store(op: _torch.Op, original: DTensor, value: DTensor, kind: kinds.Kind = kinds.Kind.LOST_WRITE) -> None:

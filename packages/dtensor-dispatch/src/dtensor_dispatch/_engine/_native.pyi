@@ -27,6 +27,13 @@ class Counters:
     redistribution_lines: dict[tuple[str, str], str | None]
 
 @final
+class Sent:
+    """The collectives of one kind from one line."""
+
+    count: int
+    bytes: int
+
+@final
 class Watch:
     """Tells whether a feature may run."""
 

@@ -45,6 +45,7 @@ include "base/unwrapped.pxi"
 include "base/programs.pxi"
 include "base/shortcuts.pxi"
 
+include "collectives/traffic.pxi"
 include "collectives/async_tensors.pxi"
 include "collectives/redistribute.pxi"
 
@@ -64,6 +65,7 @@ include "boundary/keys.pxi"
 include "boundary/inputs.pxi"
 include "boundary/under_modes.pxi"
 include "boundary/plans.pxi"
+include "boundary/nodes.pxi"
 include "boundary/forward.pxi"
 include "boundary/backward.pxi"
 
@@ -83,8 +85,9 @@ def start(names, core, planner_module, features, corrections, tuple files_in_bet
     shim.serve_dtensors = serve_op
     shim.serve_async_tensors = serve_async_op
     shim.serve_wrapping = serve_wrapping
+    shim.count_sent = count_sent
     shim.node_backward = backward
-    shim.node_context = stock_context
+    shim.node_context = traced_context
 
 
 def switch(bint on, bint verify):
@@ -100,6 +103,16 @@ def install_kernel(str name, str overload):
 
 def install_collective_kernels(op):
     shim.install_collective_kernels(handle_of(op)[0], op is torch_names.wrap_async)
+
+
+def install_counting_kernels(op, str kind):
+    shim.install_counting_kernels(handle_of(op)[0], kind)
+
+
+def switch_merging(functions):
+    """Those of _merging/switch.py, or None."""
+    global merging
+    merging = functions
 
 
 def remove_kernel(str name, str overload):

@@ -4,6 +4,7 @@ from .._patching.feature import Feature
 from .._patching.fingerprint import places
 from . import scope
 from .boundary import entry as boundary
+from .collectives import counting
 from .ops import entry as ops
 from .shapes import choices
 
@@ -100,5 +101,8 @@ FULL_TENSOR = _boundary("full_tensor", f"{_API}:DTensor.redistribute")
 COUNTING = Feature(
     "counts of torch's boundary", boundary.count_stock_calls, also="`__init__` and `apply` of its autograd nodes"
 )
+TRAFFIC = Feature(
+    "counts of collectives", counting.install, wraps=counting.DIRECT, also="The kernels of the functional collectives"
+)
 
-FEATURES = [OPS, SHAPES, STEPS, ASYNC_TENSORS, FROM_LOCAL, TO_LOCAL, REDISTRIBUTE, FULL_TENSOR, COUNTING]
+FEATURES = [OPS, SHAPES, STEPS, ASYNC_TENSORS, FROM_LOCAL, TO_LOCAL, REDISTRIBUTE, FULL_TENSOR, COUNTING, TRAFFIC]

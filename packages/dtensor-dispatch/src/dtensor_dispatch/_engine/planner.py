@@ -10,6 +10,7 @@ import torch.distributed as dist
 from .. import _torch
 from .._core import Spec
 from .._reasons import Reason
+from .._torch.frames import frame_at
 from . import failures, specs, tally, verify
 from .boundary.calls import BackwardCall, BoundaryCall, FromLocalCall, RedistributeCall, ToLocalCall
 from .collectives import redistribute
@@ -20,7 +21,7 @@ from .ops.propagation import ask_torch
 from .records import BoundaryAnswer, BoundaryPlan, OpAnswer, OpCall, OpPlan, Redistribution, SpecFields
 from .shapes import templates
 
-__all__ = ["FromLocalCall", "RedistributeCall", "Redistribution", "ToLocalCall"]
+__all__ = ["FromLocalCall", "RedistributeCall", "Redistribution", "ToLocalCall", "frame_at"]
 
 P = ParamSpec("P")
 R = TypeVar("R")

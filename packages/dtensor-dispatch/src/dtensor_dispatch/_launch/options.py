@@ -14,6 +14,7 @@ class Options:
     report: bool = False
     json: bool = False
     all_ranks: bool = False
+    merge_collectives: bool = False
 
     @property
     def wants_report(self) -> bool:
@@ -25,7 +26,7 @@ class Options:
 
 def from_environment() -> Options | None:
     """None if the variable does not ask for the loop."""
-    words = set(os.environ.get(VARIABLE, "").lower().replace(",", " ").split())
+    words = set(os.environ.get(VARIABLE, "").lower().replace("_", "-").replace(",", " ").split())
     if words <= {"0", "false", "off", "no"}:
         return None
     known = {field.name.replace("_", "-"): field.name for field in fields(Options)}

@@ -29,7 +29,7 @@ ending = _Ending()
 
 
 def start(options: Options, may_be_idle: bool) -> None:
-    enable(options.strict, verify=options.verify)
+    enable(options.strict, verify=options.verify, merge_collectives=options.merge_collectives or None)
     is_first, ending.options, ending.may_be_idle = ending.options is None, options, may_be_idle
     if is_first and (options.wants_report or options.verify):
         atexit.register(_report)

@@ -1,5 +1,6 @@
 """What a report says, as its JSON has it."""
 
+import dataclasses
 import os
 from typing import Any
 
@@ -28,9 +29,11 @@ def collect() -> dict[str, Any]:
     used.sort(key=lambda one: (-one.hits - one.misses - sum(one.fallbacks.values()), one.name))
     return {
         "rank": own_rank(),
+        "comparison": tally.comparison and dataclasses.asdict(tally.comparison),
         "hits": total.hits,
         "misses": total.misses,
         "fallbacks": sum(total.fallbacks.values()),
+        "fsdp_calls": savings.calls_by_sort()["stand-in"],
         "plans": total.size,
         "evictions": total.evictions,
         "verified": total.verified,
@@ -41,6 +44,7 @@ def collect() -> dict[str, Any]:
             {"op": one.name, "hits": one.hits, "misses": one.misses, "fallbacks": one.fallbacks.copy()} for one in used
         ],
         "fallback_costs": fallbacks,
+        **_collectives(),
         "redistributions": _redistributions(),
         "redistribution_lines": [
             {"op": one.name, "from": source, "to": target, "line": line}
@@ -66,6 +70,16 @@ def _fallbacks() -> list[Row]:
         for reason, count in one.fallbacks.copy().items()
     ]
     return sorted(rows, key=lambda row: -row["seconds"])
+
+
+def _collectives() -> dict[str, Any]:
+    traffic, mergeable = state.native.all_traffic() if state.native else ({}, 0)
+    rows: list[Row] = [
+        {"kind": kind, "op": name, "line": place and f"{place[0]}:{place[1]}", "backward": is_backward}
+        | {"count": sent.count, "bytes": sent.bytes}
+        for (kind, name, place, is_backward), sent in traffic.items()
+    ]
+    return {"collectives": sorted(rows, key=lambda row: -row["bytes"]), "mergeable_collectives": mergeable}
 
 
 def _redistributions() -> list[Row]:

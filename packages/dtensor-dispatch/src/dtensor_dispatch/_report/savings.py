@@ -1,4 +1,4 @@
-"""An estimate of the host's time that the loop has saved: for each sort of call, a count times a typical saving.
+"""A rough estimate of the host's time that the loop has saved: for each sort of call, a count times a typical saving.
 
 The savings were fitted together, to whole training steps in the benchmarks, so none is the price of a call alone.
 What we leave out is nearly all Python, so they are scaled by how fast this interpreter is.
@@ -32,7 +32,9 @@ _COMPOSITES = ("aten.linear.", "aten.matmul.", "aten.layer_norm.", "aten.rms_nor
 
 
 def seconds_saved() -> float:
-    saved = sum(_SAVED[sort] * count for sort, count in calls_by_sort().items())
+    calls = calls_by_sort()
+    is_served = calls["stand-in"] or any(one.hits for one in all_counters())  # a miss may redistribute too
+    saved = sum(_SAVED[sort] * count for sort, count in calls.items()) if is_served else 0
     return saved and 1e-6 * saved * _slowness()
 
 

@@ -62,6 +62,7 @@ def stats() -> Stats:
 
 def reset_stats() -> None:
     """Set every count to zero. Plans are kept."""
-    tally.seconds, tally.verified = 0.0, 0
+    tally.seconds, tally.verified, tally.comparison = 0.0, 0, None
     if state.native is not None:
         state.native.reset_counters()
+        state.native.reset_traffic()

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 from . import facts as gathering
+from .comparison import Comparison
 
 _MOST_OPS = 8  # in the table of ops, which is the least useful
+_MOST_COLLECTIVES = 24
 
 
 def report(*, json: bool = False, rank: int | None = 0, file: TextIO | None = None) -> None:
-    """Print the time saved and spent, then the fallbacks, corrections and hidden redistributions, then the ops.
+    """Print what was measured, then the fallbacks, corrections and collectives, then the ops.
 
     Only `rank` prints, or with None, every rank. No rank communicates.
     """
@@ -27,12 +29,25 @@ def _summary(facts: dict[str, Any]) -> Iterator[str]:
         _duration(facts[key]) for key in ("estimated_seconds_saved", "planning_seconds", "fallback_seconds")
     )
     calls = facts["hits"] + facts["misses"] + facts["fallbacks"]
-    yield f"dtensor-dispatch on rank {facts['rank']}: an estimated {saved} of host time saved"
+    yield f"dtensor-dispatch on rank {facts['rank']}"
+    if facts["comparison"]:
+        yield f"  measured by compare(): {Comparison(**facts['comparison'])}"
     yield f"  measured: {planning} planning, {fallbacks} in fallbacks"
+    if facts["estimated_seconds_saved"]:
+        yield f"  a rough estimate: {saved} of host time saved. It can be several times off; compare() measures"
+    else:
+        yield "  no call was replayed, so no time was saved"
     yield (
         f"  {facts['hits']} hits, {facts['misses']} misses, {facts['fallbacks']} fallbacks "
         f"({facts['hits'] / max(calls, 1):.1%} replayed), {facts['plans']} plans, {facts['evictions']} evictions"
     )
+    if facts["fsdp_calls"]:
+        yield f"  {facts['fsdp_calls']} calls of FSDP2's were served"
+    if sent := facts["collectives"]:
+        count, size = (sum(row[key] for row in sent) for key in ("count", "bytes"))
+        saving = facts["mergeable_collectives"]
+        hint = f". merge_collectives=True would save about {saving}" if saving else ""
+        yield f"  {count} collectives of {size:,} bytes{hint}"
     if facts["verified"]:
         yield f"  verify checked {facts['verified']} plans against torch"
     if facts["skipped_corrections"]:
@@ -55,6 +70,9 @@ def _tables(facts: dict[str, Any]) -> Iterator[str]:
         for row in facts["corrections"]
     ]
     yield from _table(("outcome",), "fault of torch's [its name in skip_corrections]", faults)
+    sent = [((row["count"], row["bytes"]), _collective(row), row["line"]) for row in facts["collectives"]]
+    yield from _table(("count", "bytes"), "collective", sent[:_MOST_COLLECTIVES])
+    yield from _more(len(sent) - _MOST_COLLECTIVES)
     lines = {_change(row): row["line"] for row in facts["redistribution_lines"]}
     caused = [
         ((row["count"], row["bytes"]), _change(row), _at(lines.get(_change(row)))) for row in facts["redistributions"]
@@ -64,8 +82,12 @@ def _tables(facts: dict[str, Any]) -> Iterator[str]:
     yield from _table(("count",), "taken apart", sorted(apart, reverse=True))
     ops = [((op["hits"], op["misses"]), op["op"]) for op in facts["ops"] if op["hits"] or op["misses"]]
     yield from _table(("hits", "misses"), "op", ops[:_MOST_OPS])
-    if len(ops) > _MOST_OPS:
-        yield f"{'':26}and {len(ops) - _MOST_OPS} more, which the JSON lists"
+    yield from _more(len(ops) - _MOST_OPS)
+
+
+def _more(count: int) -> Iterator[str]:
+    if count > 0:
+        yield f"{'':26}and {count} more, which the JSON lists"
 
 
 def _table(header: tuple[str, ...], title: str, rows: Sequence[tuple[Any, ...]]) -> Iterator[str]:
@@ -75,6 +97,11 @@ def _table(header: tuple[str, ...], title: str, rows: Sequence[tuple[Any, ...]])
         for figures, text, *more in ((header, title), *rows):
             yield "".join(f"{figure:>12}" for figure in figures) + f"  {text}"
             yield from (" " * 12 * len(figures) + f"    {line}" for line in more if line)
+
+
+def _collective(row: dict[str, Any]) -> str:
+    cause = f" for {row['op'].removesuffix(' backward')}" if row["op"] else ""
+    return f"{row['kind']}{cause}{', in the backward' * row['backward']}"
 
 
 def _change(row: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Which corrections the user has asked for. Importing this does not import torch."""
+"""Which corrections and options the user has asked for. Importing this does not import torch."""
 
 import os
 import re
@@ -20,6 +20,12 @@ def from_arguments(corrections: bool | None, skip: str | Iterable[str] | None) -
     if corrections is None and skip is None:
         return None
     return kinds.ALL - skipped if corrections is None or corrections else frozenset()
+
+
+def merging(wanted: bool | None) -> bool | None:
+    if wanted not in (None, True, False):
+        raise TypeError(f"merge_collectives must be True, False or None, got {wanted!r}")
+    return None if wanted is None else bool(wanted)
 
 
 def allowed_by_environment() -> frozenset[Kind]:

@@ -32,6 +32,7 @@ class _State:
         self.wanted = False  # by enable(), rather than by an open block
         self.verify = False
         self.wants_corrections = kinds.ALL
+        self.wants_merging = False
         self.corrects: frozenset[kinds.Kind] | None = None  # None unless their hooks are in place
         self.without_loop = False  # started where the loop cannot run
         self.open_blocks = 0
@@ -48,6 +49,7 @@ def enable(
     verify: bool = False,
     corrections: bool | None = None,
     skip_corrections: str | Iterable[str] | None = None,
+    merge_collectives: bool | None = None,
 ) -> bool:
     """Run this process's DTensor ops on the compiled loop, building it if need be.
 
@@ -57,11 +59,12 @@ def enable(
 
     Results that torch gets wrong are corrected, with or without the loop. `corrections=False`
     turns that off, and `skip_corrections` turns off those that it names, until either is given
-    again or `disable()`. Ranks that choose differently get an error.
+    again or `disable()`. `merge_collectives=True` holds as long, and makes fewer collectives
+    by adding gradients up in another order. Ranks that choose differently get an error.
     """
-    wanted = choices.from_arguments(corrections, skip_corrections)
+    wanted, merges = choices.from_arguments(corrections, skip_corrections), choices.merging(merge_collectives)
     with state.lock:
-        is_on = _try_to_start(strict, verify, wanted, stacklevel=3)
+        is_on = _try_to_start(strict, verify, wanted, merges, stacklevel=3)
         state.wanted = is_on or state.without_loop
         return is_on
 
@@ -84,12 +87,13 @@ def enabled(
     verify: bool = False,
     corrections: bool | None = None,
     skip_corrections: str | Iterable[str] | None = None,
+    merge_collectives: bool | None = None,
 ) -> Iterator[None]:
-    """Be on, for the whole process, until the last such block ends. Corrections are as given until this one does."""
-    wanted = choices.from_arguments(corrections, skip_corrections)
+    """Be on, for the whole process, until the last such block ends. What it is given holds until this one does."""
+    wanted, merges = choices.from_arguments(corrections, skip_corrections), choices.merging(merge_collectives)
     with state.lock:
-        before = state.wants_corrections
-        _try_to_start(strict, verify, wanted, stacklevel=4)
+        corrected, merged = state.wants_corrections, state.wants_merging
+        _try_to_start(strict, verify, wanted, merges, stacklevel=4)
         state.open_blocks += 1
     try:
         yield
@@ -98,8 +102,23 @@ def enabled(
             state.open_blocks -= 1
             if not state.open_blocks and not state.wanted:
                 _stop()
-            elif wanted is not None and (state.on or state.without_loop):
-                _choose_corrections(before)
+            elif state.on or state.without_loop:
+                _choose_corrections(None if wanted is None else corrected)
+                _choose_merging(None if merges is None else merged)
+
+
+@contextlib.contextmanager
+def turned_off() -> Iterator[None]:
+    """Be stock for a block, and then as before."""
+    with state.lock:
+        was_on, before = state.on or state.without_loop, (state.verify, state.wants_corrections, state.wants_merging)
+        _stop()
+    try:
+        yield
+    finally:
+        if was_on:
+            with state.lock:
+                _try_to_start(False, *before, stacklevel=4)
 
 
 def clear_cache() -> None:
@@ -135,7 +154,9 @@ def _corrections() -> Any:
     return switch
 
 
-def _try_to_start(strict: bool, verify: bool, corrections: frozenset[kinds.Kind] | None, stacklevel: int) -> bool:
+def _try_to_start(
+    strict: bool, verify: bool, corrections: frozenset[kinds.Kind] | None, merges: bool | None, stacklevel: int
+) -> bool:
     if support.turned_off():
         return state.on
     choices.allowed_by_environment()  # which raises for a bad name, before anything has changed
@@ -150,6 +171,7 @@ def _try_to_start(strict: bool, verify: bool, corrections: frozenset[kinds.Kind]
             raise
         if can_correct and _claim_process():  # or this rank would run other collectives than its peers
             _choose_corrections(corrections)
+            _choose_merging(merges)
             state.without_loop = True
         running = f"Running on stock torch{', with corrections' if kinds.chosen else ''}."
         _warn_once(error.cause, f"{error} {running}{_corrections_off()}", stacklevel)
@@ -167,6 +189,7 @@ def _try_to_start(strict: bool, verify: bool, corrections: frozenset[kinds.Kind]
     state.verify = tally.is_verifying = state.verify or bool(verify)
     state.on = True  # first, with nothing in between where a signal's handler could run
     state.native.switch(True, state.verify)
+    _choose_merging(merges)
     return True
 
 
@@ -204,8 +227,17 @@ def _set_corrections(chosen: frozenset[kinds.Kind] | None) -> None:
             state.corrects = kinds.chosen | refused if _corrections().installer.is_applied else None
 
 
+def _choose_merging(wanted: bool | None) -> None:
+    merged, state.wants_merging = state.wants_merging, state.wants_merging if wanted is None else wanted
+    if merged or state.wants_merging:
+        from .._merging import switch
+
+        switch.choose(state.wants_merging and state.corrects is not None, state.native)  # it relies on a repair
+
+
 def _stop() -> None:
     state.wants_corrections, state.without_loop = kinds.ALL, False
+    _choose_merging(False)
     if state.native is not None:
         try:
             state.native.switch(False, False)

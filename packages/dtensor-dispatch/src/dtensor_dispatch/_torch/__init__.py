@@ -6,6 +6,8 @@ The native module is handed this module as it starts.
 # ruff: noqa: F401
 import functools
 import operator
+import re
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -85,6 +87,8 @@ _LAYOUT_NAMES = ("strided", "sparse_coo", "sparse_csr", "_mkldnn", "sparse_csc",
 LAYOUTS = tuple(getattr(torch, name) for name in _LAYOUT_NAMES)  # in the order of their C++ enum
 
 DTENSOR_SLOTS, ASYNC_TENSOR_SLOTS = ("_local_tensor", "_spec"), ("elem", "completed")
+# The files from which an optimizer's step and clipping are run.
+GRADIENT_READERS = tuple(sys.modules[f"torch.{name}"].__file__ for name in ("optim.optimizer", "nn.utils.clip_grad"))
 FOREACH_PREFIX = "_foreach_"
 RULE_TABLES = ("op_single_dim_strategy_funcs", "op_strategy_funcs", "op_to_rules")
 SPEC_FIELDS = ("mesh", "placements", "tensor_meta", "shard_order", "use_strided_shard_as_shard_order", "_hash")
@@ -197,3 +201,16 @@ def functional_collectives() -> Iterator[Op]:
         packet, _, overload = rest.partition(".")
         if namespace == "_c10d_functional":
             yield getattr(getattr(collectives, packet), overload or "default")
+
+
+def sending_ops() -> Iterator[tuple[Op, str]]:
+    """The functional ops that communicate, each with its kind of collective."""
+    for op in (*functional_collectives(), shard_dim_alltoall):
+        name = op.name().replace("alltoall", "all_to_all")
+        if kind := re.search("all_reduce|all_gather|reduce_scatter|all_to_all|broadcast", name):
+            yield op, kind[0]
+
+
+def collectives_so_far() -> int:
+    """Of every process group that this rank is in."""
+    return sum(group._get_sequence_number_for_group() for group in c10d._world.pg_map)  # type: ignore[attr-defined]

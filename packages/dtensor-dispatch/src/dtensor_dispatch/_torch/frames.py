@@ -1,6 +1,7 @@
 """The frames of our functions that torch calls."""
 
 import sys
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SKIP_WITH_CALLEES = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+_call = lambda function, arguments: function(*arguments)  # noqa: E731 (it must lie on one line)
 
 
 def hidden_from_dynamo(function: _Function) -> _Function:
@@ -21,6 +23,14 @@ def passed_over_by_dynamo(function: _Function) -> _Function:
     """For one that calls the user's code, which Dynamo must still see. It is still traced inside a compiled caller."""
     set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
     return function
+
+
+def frame_at(filename: str, number: int) -> Callable[..., Any]:
+    """A function that calls another, from a frame that shows this line."""
+    name = "backward of this line"
+    names: dict[str, Any] = {"co_name": name} | ({"co_qualname": name} if sys.version_info >= (3, 11) else {})
+    code = _call.__code__.replace(co_filename=filename, co_firstlineno=max(number or 0, 1), **names)
+    return hidden_from_dynamo(types.FunctionType(code, {"__name__": name}))
 
 
 def is_called_by(name: str) -> bool:

@@ -9,7 +9,7 @@ from torch._prims_common import make_contiguous_strides_for
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.tensor.parallel import loss
 
-from . import DeviceMesh, DTensor, DTensorSpec, Op, storages
+from . import DeviceMesh, DTensorSpec, Op
 
 LOG_SOFTMAX_BACKWARD: Op = torch.ops.aten._log_softmax_backward_data.default
 HANDLERS: dict[Op, Any] = loss.customized_loss_ops  # type: ignore[assignment]
@@ -31,15 +31,6 @@ def nodes_before_log_softmax() -> list[Any] | None:
             return None
         found.append(node)
     return found
-
-
-def state_of(gradient: DTensor) -> tuple[int, int, int]:
-    """The address of its memory, and the versions that show writes by a graph or to the local tensor."""
-    local: Any = gradient._local_tensor
-    if type(local) is not torch.Tensor:
-        local = storages.without_async(local)
-    address = local.untyped_storage()._cdata
-    return (address, 0, 0) if local.is_inference() else (address, gradient._version, local._version)
 
 
 def contiguous_spec(spec: DTensorSpec) -> DTensorSpec:

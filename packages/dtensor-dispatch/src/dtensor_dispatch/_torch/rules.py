@@ -142,7 +142,9 @@ def sizes_of_view(count: int, sizes: Any) -> Any:
     return _view_ops.infer_size(count, _view_ops.normalize_sizes(sizes))
 
 
-def view_keeping_first(before: Any, after: Any) -> tuple[Any, ...]:
-    """In torch's terms. The first dimensions are the operand's while their sizes agree, and the rest are new."""
-    kept = len(list(itertools.takewhile(bool, map(operator.eq, before, after))))
-    return (*map(_view_ops.InputDim, range(kept)), *map(_view_ops.NewDim.new, after[kept:]))
+def view_keeping_ends(before: Any, after: Any) -> tuple[Any, ...]:
+    """In torch's terms. From either end, the dimensions are the operand's while their sizes agree. The rest are new."""
+    first = len(list(itertools.takewhile(bool, map(operator.eq, before, after))))
+    last = len(list(itertools.takewhile(bool, map(operator.eq, before[first:][::-1], after[first:][::-1]))))
+    kept = list(map(_view_ops.InputDim, range(len(before))))
+    return (*kept[:first], *map(_view_ops.NewDim.new, after[first : len(after) - last]), *kept[len(kept) - last :])

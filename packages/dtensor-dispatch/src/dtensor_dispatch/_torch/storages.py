@@ -1,6 +1,7 @@
 """The private names with which we follow the memory of local tensors, real or traced."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -66,6 +67,22 @@ def is_in_a_graph(local: Any) -> bool:
 
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def state_of(tensor: DTensor) -> tuple[int, int, int]:
+    """The address of its memory, and the versions that show writes by a graph or to the local tensor."""
+    local: Any = tensor._local_tensor
+    if type(local) is not torch.Tensor:
+        local = without_async(local)
+    address = local.untyped_storage()._cdata
+    return (address, 0, 0) if local.is_inference() else (address, tensor._version, local._version)
+
+
+def shares_memory(tensor: DTensor) -> bool:
+    """Whether anything else holds its local tensor, or another tensor in that memory. Hold neither while you ask."""
+    if sys.getrefcount(tensor._local_tensor) > 2 or tensor._local_tensor._use_count() > 1:
+        return True
+    return torch._C._storage_Use_Count(tensor._local_tensor.untyped_storage()._cdata) > 2
 
 
 def is_view_op(op: Any) -> bool:

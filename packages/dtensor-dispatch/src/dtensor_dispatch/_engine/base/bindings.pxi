@@ -11,14 +11,15 @@ cdef dict dispatcher_attributes, redistribution_globals
 cdef const Op* wait_op
 cdef bint TO_LOCAL_MARKS_PARAMETERS, TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL, REDISTRIBUTE_BACKWARD_IS_NESTED
 cdef bint DYNAMO_GUARDS_ON_DESCRIPTORS
-cdef object Spec, CoreStridedShard, local_shape
+cdef object Spec, CoreStridedShard, CORE_PARTIALS, local_shape
 # These are by the address of a storage, and nearly always empty.
 cdef dict view_copies, view_bases
-cdef dict known_values  # `facts` in _corrections/views.py
+cdef dict known_values  # see _corrections/facts.py
 cdef set stale_copies
 
 cdef tuple DIRECTIONS = ("from_local", "to_local", "redistribute")  # in the order of shim.Direction
 cdef bint verifying = False
+cdef object merging = None  # while collectives are merged, a namespace in _merging/switch.py
 
 # torch's private attributes.
 cdef str IS_PARAMETER = "_is_param"  # of a tensor that passes for an nn.Parameter
@@ -57,14 +58,15 @@ cdef int bind_torch(names) except -1:
 
 
 cdef int bind_core(core) except -1:
-    global Spec, CoreStridedShard, local_shape
+    global Spec, CoreStridedShard, CORE_PARTIALS, local_shape
+    CORE_PARTIALS = core.Partial, core.Opaque  # the opaque ones that are planned for are a norm's and a mask's
     Spec, CoreStridedShard, local_shape = core.Spec, core.StridedShard, core.local_shape
     return 0
 
 
 cdef int bind_corrections(corrections) except -1:
     global for_corrections, known_values, view_copies, view_bases, stale_copies
-    for_corrections, records, known_values = corrections, corrections.records, corrections.views.facts
+    for_corrections, records, known_values = corrections, corrections.records, corrections.facts
     view_copies, view_bases, stale_copies = records.copies, records.copies_of, records.stale
     return 0
 

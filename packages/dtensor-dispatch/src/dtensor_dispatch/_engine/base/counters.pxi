@@ -127,15 +127,18 @@ cdef object count_fallback(Counters counters, str reason):
     return None
 
 
-def counted_as_fallback(str name, str reason, function):
+def counted_as_fallback(str name, str reason, function, bint is_backward):
     """`function`, a method of one of torch's own autograd nodes, counted under `name`."""
     counters = counters_for(name)
 
-    def counted(*arguments):
+    def counted(node, *arguments):
         cdef shim.OneCall one_call
         one_call.enter()
         if shim.current_call().depth == 1:  # inside a call of ours, that call says what became of it
             count_fallback(counters, reason)
-        return function(*arguments)
+        if is_backward:
+            return call_from(getattr(node, "users_place", None), function, (node, *arguments))
+        node.users_place = users_place()
+        return function(node, *arguments)
 
     return counted

@@ -139,7 +139,10 @@ cdef extern from "shim/registration.h" namespace "shim":
 cdef extern from "shim/collectives.h" namespace "shim":
     int (*serve_wrapping)(IValue&) except -1
 
+    int (*count_sent)(PyObject*, int64_t) except -1
+
     void install_collective_kernels(const Op&, bint) except +set_python_error
+    void install_counting_kernels(const Op&, object) except +set_python_error
 
 
 cdef extern from "shim/kernel.h" namespace "shim":
@@ -185,8 +188,8 @@ cdef extern from "shim/node.h" namespace "shim":
         TO_LOCAL
         REDISTRIBUTE
 
-    object (*node_backward)(object, object, object)
-    object (*node_context)(object, object)
+    object (*node_backward)(object, object)
+    object (*node_context)(object)
     bint to_local_fills_gradient
 
     void register_node_types() except +set_python_error
@@ -198,7 +201,7 @@ cdef extern from "shim/node.h" namespace "shim":
 
 cdef extern from "shim/graph.h" namespace "shim":
     cdef cppclass Edge "torch::autograd::Edge":
-        pass
+        int input_nr
 
     cdef cppclass PendingNode:
         bint exists()
@@ -206,12 +209,21 @@ cdef extern from "shim/graph.h" namespace "shim":
         Edge edge(const Tensor&, Ints) except +set_python_error
 
     Edge edge_from(const Tensor&) except +set_python_error
+    object node_object(const Edge&) except +set_python_error
+    int64_t node_address(const Edge&)
+    int current_backward "torch::autograd::get_current_graph_task_id"()
+    uint64_t nodes_made "at::sequence_number::peek"()
     bint nodes_are_watched()
     bint saved_tensors_are_hooked()
 
 
 cdef extern from "shim/node.h" namespace "shim":
-    PendingNode boundary_node(Direction, Edge, object, object) except +set_python_error
+    cdef cppclass BoundaryNode:
+        const Edge& next_edge(size_t)
+        bint is_scheduled() except +set_python_error
+
+    PendingNode boundary_node(Direction, Edge, object, BoundaryNode**) except +set_python_error
+    PyObject* boundary_call(const Edge&)
 
 
 cdef extern from "shim/views.h" namespace "shim" nogil:

@@ -3,15 +3,28 @@
 cdef tuple backward_counters = tuple([counters_for(f"{name} backward") for name in DIRECTIONS])
 
 
-cdef object backward(forward, mesh, grad):
+cdef object backward(kept, grad):
+    cdef BoundaryCall call = <BoundaryCall>kept
     cdef shim.OneCall one_call
+    if call.sent_early and shim.current_backward() in call.sent_early:
+        result = call.sent_early.pop(shim.current_backward())
+        return wait_for(result) if is_async(<PyObject*>result) else result
+    if grad is None and call.readers is None:
+        return None
     one_call.enter()
-    return wrapped(pass_back(<BoundaryPlan>forward, mesh, grad))
+    return call_from(call.place, send_back, (call, grad, False))
 
 
-cdef inline object pass_back(BoundaryPlan forward, mesh, grad):
-    """Both `grad` and the result may be Unwrapped."""
-    result = try_backward(forward, mesh, grad) if shim.switched_on else None
+def send_back(BoundaryCall call not None, grad, bint is_early):
+    """If it is early, the collective is not waited for."""
+    if call.readers is not None:
+        grad = call_python(call.readers.pass_on, (call, grad))
+    return None if grad is None else wrapped(pass_back(call.plan, call.mesh, grad, call, is_early))
+
+
+cdef inline object pass_back(BoundaryPlan forward, mesh, grad, BoundaryCall call=None, bint is_early=False):
+    """Both `grad` and the result may be Unwrapped. `call` is None if another node runs this one's backward."""
+    result = try_backward(forward, mesh, grad, call, is_early) if shim.switched_on else None
     return call_python(stock_context(forward, mesh).run_backward, (wrapped(grad),)) if result is None else result
 
 
@@ -19,7 +32,20 @@ cdef object stock_context(forward, mesh):
     return call_python((<BoundaryPlan>forward).record.backward.stock_context, (mesh,))
 
 
-cdef object try_backward(BoundaryPlan forward, mesh, grad):
+cdef object traced_context(kept):
+    return stock_context((<BoundaryCall>kept).plan, (<BoundaryCall>kept).mesh)
+
+
+cdef int note_reduction(BoundaryCall call) except -1:
+    """For the report. A layer that gathers has wrapped its input first, and would share both collectives."""
+    cdef BoundaryCall wrapping = <BoundaryCall>shim.boundary_call(call.node.next_edge(0))
+    cdef bint gathers = call.plan.direction == shim.REDISTRIBUTE
+    cdef bint has_wrapped = gathers and wrapping is not None and wrapping.plan.direction == shim.FROM_LOCAL
+    cdef shim.Edge source = (wrapping if has_wrapped else call).node.next_edge(0)
+    return note_reduced_source((shim.node_address(source), source.input_nr, call.plan.serial), 1 + gathers)
+
+
+cdef object try_backward(BoundaryPlan forward, mesh, grad, BoundaryCall made_by, bint is_early):
     cdef Counters counters = <Counters>backward_counters[<int>forward.direction]
     cdef Key key
     cdef Unwrapped given = None
@@ -54,8 +80,10 @@ cdef object try_backward(BoundaryPlan forward, mesh, grad):
         return count_fallback(counters, EXPLICIT_ONLY)
 
     counters.count(HIT)
+    if merging is None and made_by is not None and plan.redistribution is not None and plan.redistribution.reduces:
+        note_reduction(made_by)
     if forward.direction != shim.TO_LOCAL:
-        local = plan.run(local, mesh, not forward.async_op)
+        local = plan.run(local, mesh, not (forward.async_op or is_early))
     elif TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL:
         local = view_of(local)
     return local if plan.output is None else result_of(plan.output, local, mesh)

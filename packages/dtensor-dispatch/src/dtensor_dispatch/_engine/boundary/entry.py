@@ -39,5 +39,5 @@ def count_stock_calls(patches: Patches) -> None:
     counting = patches.native.counted_as_fallback
     for name, function in _torch.BOUNDARY_FUNCTIONS:
         node = _torch.node_class(function)
-        patches.set(node, "__init__", counting(name, str(Reason.STOCK_FUNCTION), node.__init__))
-        patches.set(node, "apply", counting(f"{name} backward", str(Reason.STOCK_FORWARD), node.apply))
+        patches.set(node, "__init__", counting(name, str(Reason.STOCK_FUNCTION), node.__init__, False))
+        patches.set(node, "apply", counting(f"{name} backward", str(Reason.STOCK_FORWARD), node.apply, True))

@@ -73,7 +73,7 @@ cdef Unwrapped try_from_local(local, mesh, placements, shape, stride, grad_place
         plan.view_keeps_strides = tensor_of(<PyObject*>view).strides().equals(tensor_of(<PyObject*>local).strides())
     if records_grad(tensor_of(<PyObject*>local)):
         plan.direction = shim.FROM_LOCAL
-        result.node = shim.boundary_node(shim.FROM_LOCAL, shim.edge_from(tensor_of(<PyObject*>local)), plan, mesh)
+        result.node = add_boundary_node(plan, shim.edge_from(tensor_of(<PyObject*>local)), mesh)
     return result
 
 
@@ -165,15 +165,23 @@ cdef object unwrap_recording(value, grad_placements):
 def redistribute(self, device_mesh=None, placements=None, *, async_op=False, forward_dtype=None, backward_dtype=None):
     cdef shim.OneCall one_call
     one_call.enter()
-    result = try_redistribute(self, device_mesh, placements, async_op, forward_dtype, backward_dtype)
+    if merging is None or not shim.switched_on or Py_TYPE(self) != shim.dtensor_type or placements is None:
+        return redistribute_alone(self, device_mesh, placements, async_op, forward_dtype, backward_dtype)
+    arguments = redistribute_alone, self, device_mesh, placements, async_op, forward_dtype, backward_dtype
+    return call_python(merging.redistribute, arguments)
+
+
+def redistribute_alone(dtensor, mesh, placements, async_op, forward_dtype, backward_dtype):
+    result = try_redistribute(dtensor, mesh, placements, async_op, forward_dtype, backward_dtype, False)
     if result is not None:
         return result.wrap()
     return torch_names.stock_boundary["redistribute"](
-        self, device_mesh, placements, async_op=async_op, forward_dtype=forward_dtype, backward_dtype=backward_dtype
+        dtensor, mesh, placements, async_op=async_op, forward_dtype=forward_dtype, backward_dtype=backward_dtype
     )
 
 
-cdef Unwrapped try_redistribute(value, mesh, placements, bint async_op, forward_dtype, backward_dtype):
+cdef Unwrapped try_redistribute(value, mesh, placements, bint async_op, forward_dtype, backward_dtype, bint merges):
+    """With `merges`, a call that could share a collective is left to `redistribute`, and is not counted."""
     cdef Key key
     cdef shim.ProfilerRange profiled
     if not shim.switched_on:
@@ -204,6 +212,10 @@ cdef Unwrapped try_redistribute(value, mesh, placements, bint async_op, forward_
     if plan.fallback_reason is not None:
         return count_fallback(redistribute_counters, plan.fallback_reason)
 
+    if merges and plan.redistribution is not None:
+        if not plan.redistribution.only_reduces:
+            return None
+        call_python(merging.drop_gather, ())
     redistribute_counters.count(HIT)
     profiled.enter("Redistribute")
     local = plan.run(source.own_local(), mesh, not async_op)
@@ -231,18 +243,3 @@ def full_tensor(self, *, grad_placements=None):
     whole = self.redistribute(placements=placements, async_op=False)
     local = unwrap_recording(whole, grad_placements)
     return torch_names.unwrap_on_stock(whole, grad_placements) if local is None else local
-
-
-cdef inline shim.PendingNode node_after(Unwrapped source, shim.Direction direction, BoundaryPlan plan, mesh) except *:
-    """A composite op's node takes on the calls that follow it, as long as their backward needs no collective.
-
-    Any other keeps a node, so that its collective comes when stock's does: after the hooks of the weights, and only
-    once if a pipeline runs the op's backward for the input and then again for the weights.
-    """
-    plan.direction = direction
-    if direction == shim.REDISTRIBUTE and not plan.returns_locally:
-        source.later_plans = None
-    if source.later_plans is None:
-        return shim.boundary_node(direction, source.edge(), plan, mesh)
-    source.later_plans.append(plan)
-    return source.node

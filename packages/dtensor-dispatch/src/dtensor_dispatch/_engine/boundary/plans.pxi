@@ -13,6 +13,7 @@ cdef class BoundaryPlan(CacheEntry):
     cdef bint keeps_spec, async_op, returns_locally, verified
     cdef bint view_keeps_strides  # of from_local, once that has been seen
     cdef shim.Direction direction
+    cdef str way_back  # see _merging/readers.py, which is asked once
 
     def __cinit__(self, answer, spec, mesh):
         record = self.record = answer.plan

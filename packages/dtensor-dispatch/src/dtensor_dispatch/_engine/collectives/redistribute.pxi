@@ -52,9 +52,14 @@ cdef class Redistribution:
     cdef object record
     cdef RedistributePlan plan
     cdef int64_t serial
+    cdef tuple placements  # of the target
+    cdef bint reduces, only_reduces  # it changes a partial placement; and no other
 
     def __cinit__(self, record):
-        self.record, self.serial = record, next_serial()
+        self.record, self.serial, self.placements = record, next_serial(), record.target.placements
+        changed = [old for old, new in zip(record.source.layout.placements, self.placements) if old is not new]
+        partial = [isinstance(old, CORE_PARTIALS) for old in changed]
+        self.reduces, self.only_reduces = any(partial), all(partial)
 
     cdef inline RedistributePlan current_plan(self, mesh):
         cdef RedistributePlan plan = self.plan

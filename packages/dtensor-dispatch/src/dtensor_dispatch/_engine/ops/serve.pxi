@@ -166,19 +166,30 @@ cdef int choose_redistributions(OpPlan plan, Call* call, mesh, bint lists_only=F
 
 
 cdef int redistribute_operands(Signature signature, Call* call) except -1:
-    cdef size_t i
+    """A DTensor that is needed twice in one layout is redistributed once, as in _corrections/repeats.py."""
+    cdef size_t i, first
     cdef Operand* operand
+    cdef Redistribution redistribution
+    cdef dict places = {} if call.operands.size() > 1 and for_corrections.moves_once else None
     for i in range(call.operands.size()):
-        operand = &call.operands[i]
-        if operand.redistribution.get() != NULL:
-            redistribution, mesh = <Redistribution>operand.redistribution.get(), <object>operand.mesh.get()
-            redistribute_operand(redistribution, operand.local, mesh, signature.counters)
+        operand, first = &call.operands[i], i
+        if operand.redistribution.get() == NULL:
+            continue
+        redistribution = <Redistribution>operand.redistribution.get()
+        if places is not None and operand.dtensor != NULL:
+            first = places.setdefault((<int64_t>operand.dtensor, redistribution.placements), i)
+        if first == i:
+            redistribute_operand(redistribution, operand.local, <object>operand.mesh.get(), signature.counters)
+        else:
+            operand.local = call.operands[first].local
     return 0
 
 
 cdef int redistribute_operand(Redistribution redistribution, Tensor& local, mesh, Counters counters) except -1:
     cdef RedistributePlan plan = redistribution.current_plan(mesh)
     counters.count_redistribution(plan.label, local.numel() * local.itemsize())
+    if redistribution.reduces and merging is None and local.dim():  # a norm, which is a number, is no gradient
+        note_reduced_operand()
     (&local)[0] = shim.checked_tensor(redistribution.run(plan, shim.THPVariable_Wrap(local), mesh, True))
     return 0
 

@@ -1,5 +1,5 @@
-// Kernels for the functional collectives, whose own are Python: one in front of autograd's, and one for the op that
-// makes an async tensor. Removable once torch's are native.
+// Kernels for the functional collectives. One in front of autograd's, and one for the op that makes an async tensor,
+// stand in for Python ones, and are removable once torch's are native. A third counts what is sent.
 #pragma once
 
 #include "registration.h"
@@ -70,6 +70,37 @@ class Wrapping final : public c10::OperatorKernel {
   SharedKernel shared_;
 };
 
+// Returns 0, or -1 with a Python error.
+inline int (*count_sent)(PyObject* kind, int64_t bytes) = nullptr;
+
+class Counting final : public c10::OperatorKernel {
+ public:
+  Counting(const Op& op, PyObject* kind) : shared_(op, c10::DispatchKey::IPU), kind_(Py_NewRef(kind)) {}
+
+  void operator()(const Op& op, c10::DispatchKeySet keys, Stack* stack) {
+    if (switched_on) {
+      const int64_t bytes = bytes_in(torch::jit::peek(*stack, 0, argument_count(op)));
+      HoldGil gil;
+      if (count_sent(kind_, bytes) < 0) {
+        throw_python_error();
+      }
+    }
+    shared_.call(op, keys, stack);
+  }
+
+ private:
+  static int64_t bytes_in(const c10::IValue& value) {
+    int64_t bytes = value.isTensor() ? value.toTensor().numel() * value.toTensor().element_size() : 0;
+    for (const c10::IValue& item : value.isList() ? value.toListRef() : c10::ArrayRef<c10::IValue>()) {
+      bytes += bytes_in(item);
+    }
+    return bytes;
+  }
+
+  SharedKernel shared_;
+  PyObject* kind_;
+};
+
 inline void keep_for_good(const Op& op, c10::DispatchKey key, auto functor) {
   auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::move(functor));
   installed[op.operator_name()].registrations.push_back(c10::Dispatcher::singleton().registerImpl(
@@ -96,6 +127,18 @@ inline void install_collective_kernels(const Op& op, bool wraps) {
     }
     if (only_wraps && !op.hasKernelForDispatchKey(backend)) {
       keep_for_good(op, backend, std::make_unique<Wrapping>(op));
+    }
+  }
+}
+
+// At the backends' keys, so that a collective on fake or meta tensors is not counted.
+inline void install_counting_kernels(const Op& op, PyObject* kind) {
+  using Key = c10::DispatchKey;
+  if (op.hasKernelForDispatchKey(Key::CompositeExplicitAutograd) && !op.hasKernelForDispatchKey(Key::IPU)) {
+    for (Key backend : {Key::CPU, Key::CUDA, Key::XPU, Key::PrivateUse1}) {
+      if (!op.hasKernelForDispatchKey(backend)) {
+        keep_for_good(op, backend, std::make_unique<Counting>(op, kind));
+      }
     }
   }
 }

@@ -4,6 +4,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 #if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
@@ -63,6 +64,12 @@ struct PendingNode {
 
 inline autograd::Edge edge_from(const at::Tensor& tensor) { return autograd::impl::gradient_edge(tensor); }
 
+inline PyObject* node_object(const autograd::Edge& edge) {
+  return checked(autograd::functionToPyObject(edge.function)).release().ptr();
+}
+
+inline int64_t node_address(const autograd::Edge& edge) { return reinterpret_cast<int64_t>(edge.function.get()); }
+
 // Whether somebody is told of each node that this thread makes.
 inline bool nodes_are_watched() {
 #ifdef SHIM_HAS_NODE_CREATION_HOOKS
@@ -77,6 +84,17 @@ inline bool saved_tensors_are_hooked() { return !at::SavedTensorDefaultHooks::ge
 
 // A node that compiled autograd traces as it would a Python autograd function. `context` stands for its `ctx`.
 class TraceableNode : public autograd::Node {
+ public:
+  // Whether the backward that this thread is running includes this node.
+  bool is_scheduled() {
+    const auto* in_graph = autograd::get_current_graph_task_nodes_in_graph();
+    if (!in_graph || !in_graph->contains(this)) {
+      return false;
+    }
+    const auto& chosen = *autograd::get_current_graph_task_exec_info();
+    return chosen.empty() || (chosen.contains(this) && chosen.at(this).needed_);
+  }
+
  protected:
   using Node::Node;
 

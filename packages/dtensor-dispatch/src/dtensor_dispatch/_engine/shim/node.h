@@ -5,50 +5,58 @@
 
 namespace shim {
 
-// Both return a new reference, or null with a Python error.
-inline PyObject* (*node_backward)(PyObject* plan, PyObject* mesh, PyObject* grad) = nullptr;
-inline PyObject* (*node_context)(PyObject* plan, PyObject* mesh) = nullptr;
+// `call` is a BoundaryCall (boundary/nodes.pxi). Both return a new reference, or null with a Python error.
+inline PyObject* (*node_backward)(PyObject* call, PyObject* grad) = nullptr;
+inline PyObject* (*node_context)(PyObject* call) = nullptr;
 
 // Whether the backward of to_local takes a missing gradient as zeros.
 inline bool to_local_fills_gradient = false;
 
 class BoundaryNode : public TraceableNode {
  public:
-  BoundaryNode(autograd::edge_list&& edges, PyObject* plan, PyObject* mesh)
-      : TraceableNode(std::move(edges)), plan_(Py_NewRef(plan)), mesh_(Py_NewRef(mesh)) {}
+  // `link` is a field of `call`, which points to this node for as long as it lives.
+  BoundaryNode(autograd::edge_list&& edges, PyObject* call, BoundaryNode** link)
+      : TraceableNode(std::move(edges)), call_(Py_NewRef(call)), link_(link) {
+    *link_ = this;
+  }
 
   ~BoundaryNode() override {
     if (Py_IsInitialized()) {
       HoldGil gil;
-      Py_DECREF(plan_);
-      Py_DECREF(mesh_);
+      *link_ = nullptr;
+      Py_DECREF(call_);
     }
   }
 
   Tensors apply(Tensors&& grads) override {
-    if (!grads[0].defined()) {
-      return {at::Tensor()};
-    }
     HoldGil gil;
     pybind11::object grad = checked(THPVariable_Wrap(std::move(grads[0])));
-    return {checked_tensor(checked(node_backward(plan_, mesh_, grad.ptr())).ptr())};
+    return {checked_tensor(checked(node_backward(call_, grad.ptr())).ptr())};
   }
+
+  PyObject* call() const { return call_; }
 
   // Compiled autograd traces torch's own backward.
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override {
     HoldGil gil;
-    collect_for_tracing(args, checked(node_context(plan_, mesh_)));
+    collect_for_tracing(args, checked(node_context(call_)));
   }
 
   Tensors apply_with_saved(const Tensors& grads, torch::dynamo::autograd::SwapSavedVariables& swap) override {
     HoldGil gil;
-    return trace(swap, grads, {}, checked(node_context(plan_, mesh_)));
+    return trace(swap, grads, {}, checked(node_context(call_)));
   }
 
  private:
-  PyObject* plan_;
-  PyObject* mesh_;
+  PyObject* call_;
+  BoundaryNode** link_;
 };
+
+// That of the node, if it is one of these. Borrowed.
+inline PyObject* boundary_call(const autograd::Edge& edge) {
+  const auto* node = dynamic_cast<const BoundaryNode*>(edge.function.get());
+  return node ? node->call() : Py_None;
+}
 
 enum Direction { FROM_LOCAL, TO_LOCAL, REDISTRIBUTE };
 
@@ -74,13 +82,13 @@ inline void register_node_types() {
   register_node_type<NamedNode<REDISTRIBUTE>>();
 }
 
-inline PendingNode boundary_node(Direction direction, autograd::Edge edge, PyObject* plan, PyObject* mesh) {
-  constexpr std::array makers{make_node<NamedNode<FROM_LOCAL>, PyObject*, PyObject*>,
-                              make_node<NamedNode<TO_LOCAL>, PyObject*, PyObject*>,
-                              make_node<NamedNode<REDISTRIBUTE>, PyObject*, PyObject*>};
+inline PendingNode boundary_node(Direction direction, autograd::Edge edge, PyObject* call, BoundaryNode** link) {
+  constexpr std::array makers{make_node<NamedNode<FROM_LOCAL>, PyObject*, BoundaryNode**>,
+                              make_node<NamedNode<TO_LOCAL>, PyObject*, BoundaryNode**>,
+                              make_node<NamedNode<REDISTRIBUTE>, PyObject*, BoundaryNode**>};
   autograd::edge_list edges;
   edges.push_back(std::move(edge));
-  return {makers[direction](std::move(edges), plan, mesh)};
+  return {makers[direction](std::move(edges), call, link)};
 }
 
 // The next two do what the body of an autograd function does, with grad mode off.

@@ -10,6 +10,7 @@ cdef Counters composite_backward_counters = counters_for("composite backward")
 cdef class BackwardTape(CacheEntry):
     cdef list specs  # of its inputs, held so that the addresses in the key are not reused
     cdef Tape tape
+    cdef Halves halves  # once they are needed
 
 
 @cython.final
@@ -62,13 +63,24 @@ cdef class BackwardRun:
         self.sources.clear()
         self.history.node.release_if_last_run()
 
-    cdef int replay(self, Tape tape, vector[Tensor]& results) except -1:
+    cdef int replay(self, BackwardTape known, vector[Tensor]& results) except -1:
+        cdef Tape tape = known.tape
+        cdef bint sends_early = can_send_early(self.history, tape)
         cdef size_t i
         self.let_go()
-        tape.play(self.values, self.meshes)
+        if sends_early:
+            play_sending_early(self.history, known, self.values, self.meshes)
+        elif tape.redistributes:
+            call_from(self.history.place, self.play, (tape,))
+        else:
+            tape.play(self.values, self.meshes)
         for i in range(results.size()):
-            results[i] = shim.checked_tensor(wrapped(tape.take(tape.results[i], self.values, self.meshes)))
+            if not (sends_early and <int>i == self.history.input_edge):
+                results[i] = shim.checked_tensor(wrapped(tape.take(tape.results[i], self.values, self.meshes)))
         return 0
+
+    def play(self, Tape tape not None):
+        tape.play(self.values, self.meshes)
 
     cdef int record(self, vector[Tensor]& results) except -1:
         cdef Recording recording = Recording(False)
@@ -98,13 +110,17 @@ cdef class BackwardRun:
             recording.start()
         try:
             arguments = derivative, grads, saved, self.history.needed_edges()
-            found = call_python(composite_planner.apply_derivative, arguments)
+            found = call_from(self.history.place, apply_derivative, arguments)
         finally:
             if recording is not None:
                 recording.stop()
         for i in range(results.size()):
             results[i] = shim.checked_tensor(found[i])
         return 0
+
+
+def apply_derivative(*arguments):
+    return call_python(composite_planner.apply_derivative, arguments)
 
 
 cdef int composite_backward(kept, vector[Tensor]& grads, vector[Tensor]& results) except -1:
@@ -131,7 +147,7 @@ cdef int composite_backward(kept, vector[Tensor]& grads, vector[Tensor]& results
     if known is not None:
         reason = known.tape.reason_against_now()
     if reason is None:
-        return run.record(results) if known is None else run.replay(known.tape, results)
+        return run.record(results) if known is None else run.replay(known, results)
     if shim.switched_on:
         composite_backward_counters.take_apart(reason)
     return run.run_ops(None, results)

@@ -32,7 +32,9 @@ cdef extern from "_features/composite/node.h" namespace "shim":
     void share_version(const Tensor&, const Tensor&) except +set_python_error
     void call_view_op(const Op&, Stack*) except +set_python_error
     uint64_t next_sequence_nr "at::sequence_number::get_and_increment"()
-    int current_backward "torch::autograd::get_current_graph_task_id"()
+    Tensor leaf_without_hooks(const Edge&) except +set_python_error
+    Tensor gradient_of(const Tensor&) except +set_python_error
+    uint64_t sequence_nr_of(const Edge&)
     void set_gradient_edge "torch::autograd::impl::set_gradient_edge"(const Tensor&, Edge) except +set_python_error
 
 

@@ -13,6 +13,8 @@ cdef class History:
     cdef list meshes  # of the inputs
     cdef int start  # the value whose gradient the node is given
     cdef bint has_saved
+    cdef tuple place  # in the user's code
+    cdef int input_edge  # with merged collectives, one that leads to a boundary call that nothing else uses; or -1
     cdef list later_plans  # of the boundary calls that this value then went through
     cdef tuple successors  # the Histories that it hands its gradient to if they run, the last one first
     cdef PyObject* of_view  # another such: for a base, its view's, which owns this one; or null
@@ -34,7 +36,7 @@ cdef class History:
         """Of a node that runs before this one."""
         self.expect_gradients()
         cdef History other = new_history(self.plan, self.meshes, start)
-        other.successors = (*self.successors, self)
+        other.successors, other.place = (*self.successors, self), self.place
         return other
 
     cdef inline int expect_gradients(self) except -1:
@@ -46,7 +48,7 @@ cdef class History:
         """Whether another node of this call is still to run, and has taken these on."""
         cdef History other
         for other in self.successors + (<History>self.of_view,) if self.of_view else self.successors:
-            if other.node != NULL and other.node.is_scheduled() and fusing.current_backward() not in other.finished:
+            if other.node != NULL and other.node.is_scheduled() and shim.current_backward() not in other.finished:
                 for value, given in (handed or {}).items():
                     other.accept(value, given)
                 if grad.defined():
@@ -55,20 +57,21 @@ cdef class History:
         return False
 
     cdef int accept(self, value, grad) except -1:
-        grads = self.handed.setdefault(fusing.current_backward(), {})
+        grads = self.handed.setdefault(shim.current_backward(), {})
         grads[value] = grads[value] + grad if value in grads else grad
         return 0
 
     cdef inline dict take_handed(self):
         if self.finished is None:
             return None
-        self.finished.add(fusing.current_backward())
-        return self.handed.pop(fusing.current_backward(), None)
+        self.finished.add(shim.current_backward())
+        return self.handed.pop(shim.current_backward(), None)
 
 
 cdef inline History new_history(CompositePlan plan, list meshes, int start):
     cdef History history = History.__new__(History)
     history.plan, history.meshes, history.start, history.later_plans, history.successors = plan, meshes, start, [], ()
+    history.input_edge = -1
     return history
 
 
@@ -82,7 +85,9 @@ cdef int add_node(History history, list inputs, vector[Tensor]& values, Unwrappe
     for i in range(plan.edges.size()):
         edges.push_back((<Unwrapped>inputs[plan.edges[i]]).edge())
     result.node = fusing.composite_node(move(edges), fusing.next_sequence_nr(), history, &history.node)
-    result.later_plans, history.has_saved = history.later_plans, True
+    result.later_plans, history.has_saved, history.place = history.later_plans, True, users_place()
+    if merging is not None:
+        history.input_edge = edge_to_own_input(history, inputs[0])
     for i in range(plan.saved.size()):
         given = None if plan.saved_sources[i] < 0 else <Unwrapped>inputs[plan.saved_sources[i]]
         source = shim.checked_tensor(None if given is None else given.dtensor)
@@ -101,7 +106,7 @@ cdef int add_view_node(History of_base, view) except -1:
         of_base.node.next_edges(), fusing.next_sequence_nr(), history, &history.node
     )
     history.node.share_saved(of_base.node[0])
-    history.has_saved = True
+    history.has_saved, history.input_edge = True, of_base.input_edge
     # If the view was also used on another thread, the engine may reach the base's node first.
     of_base.of_view = <PyObject*>history
     history.expect_gradients()

@@ -2,7 +2,7 @@
 // into Cython. The GIL guards its fields.
 #pragma once
 
-#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include "shim/graph.h"
@@ -85,16 +85,6 @@ class CompositeNode final : public TraceableNode {
     return results;
   }
 
-  // Whether the backward that this thread is running includes this node.
-  bool is_scheduled() {
-    const auto* in_graph = autograd::get_current_graph_task_nodes_in_graph();
-    if (!in_graph || !in_graph->contains(this)) {
-      return false;
-    }
-    const auto& chosen = *autograd::get_current_graph_task_exec_info();
-    return chosen.empty() || (chosen.contains(this) && chosen.at(this).needed_);
-  }
-
   at::Tensor zeros_for_gradient() const { return input_metadata(0).zeros_like(); }
 
   void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override {
@@ -135,6 +125,18 @@ inline PendingNode composite_node(autograd::edge_list edges, uint64_t sequence_n
                                   CompositeNode** link) {
   return {make_node<CompositeNode>(std::move(edges), sequence_nr, history, link)};
 }
+
+// The leaf that the edge leads to, if no hook will run as it takes its gradient. Otherwise undefined.
+inline at::Tensor leaf_without_hooks(const autograd::Edge& edge) {
+  auto* node = dynamic_cast<autograd::AccumulateGrad*>(edge.function.get());
+  const bool is_quiet = node && node->pre_hooks().empty() && node->post_hooks().empty() &&
+                        node->tensor_pre_hooks().empty() && !node->tensor_post_acc_grad_hooks();
+  return is_quiet ? node->variable : at::Tensor();
+}
+
+inline at::Tensor gradient_of(const at::Tensor& leaf) { return leaf.mutable_grad(); }
+
+inline uint64_t sequence_nr_of(const autograd::Edge& edge) { return edge.function->sequence_nr(); }
 
 inline void share_version(const at::Tensor& view, const at::Tensor& base) {
   view.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());

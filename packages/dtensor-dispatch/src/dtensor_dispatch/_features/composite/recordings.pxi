@@ -77,9 +77,13 @@ cdef class Recording(Recorder):
         self.tape.add_signature(signature)
 
         cdef vector[int] used = operands
+        moved = {}
         for i in range(len(plan.redistributions)):
             if plan.redistributions[i] is not None:
-                used[i] = self.add_redistribution(plan.redistributions[i], signature, operands[i])
+                change = operands[i], (<Redistribution>plan.redistributions[i]).placements
+                if change not in moved or not for_corrections.moves_once:
+                    moved[change] = self.add_redistribution(plan.redistributions[i], signature, operands[i])
+                used[i] = moved[change]
         cdef Instruction* local = self.tape.add(plan.local_op if plan.local_op else lasting_handle(op), None)
         local.is_view = signature.is_view
         local.arguments.assign(call.arguments, call.arguments + call.count)

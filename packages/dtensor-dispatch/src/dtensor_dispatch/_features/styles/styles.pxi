@@ -6,7 +6,7 @@
 cdef inline tuple run_input_hook(Hook hook, module, tuple args, dict kwargs):
     """Return the new `args`. `kwargs` is changed in place."""
     if hook.role < PREPARE_INPUT:
-        if args and is_usual(args[0]):
+        if args and is_usual(args[0]) and not may_share_a_gather(hook):
             return (prepare_first_input(hook, args[0]),)
     elif suits_prepare_input(hook, args, kwargs):
         return prepare_inputs(hook, args, kwargs)
@@ -17,6 +17,11 @@ cdef inline tuple run_input_hook(Hook hook, module, tuple args, dict kwargs):
     given, keywords = hook.function(module, args, kwargs)
     kwargs.update(keywords)
     return tuple(given)
+
+
+cdef inline bint may_share_a_gather(Hook hook) except -1:
+    """_merging/layers.py knows such a layer by the frame of its hook."""
+    return merging is not None and hook.role != SEQUENCE_INPUT and differ(hook.options[0], hook.options[1])
 
 
 cdef inline object run_output_hook(Hook hook, module, result):
@@ -124,7 +129,7 @@ cdef inline object made_dtensor(value, mesh, placements):
 
 
 cdef inline object redistributed(value, placements, bint async_op):
-    result = try_redistribute(value, None, placements, async_op, None, None)
+    result = try_redistribute(value, None, placements, async_op, None, None, merging is not None)
     return wrapped(value).redistribute(placements=placements, async_op=async_op) if result is None else result
 
 

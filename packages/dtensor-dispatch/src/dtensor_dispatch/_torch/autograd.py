@@ -1,0 +1,36 @@
+"""The private names with which collectives are merged."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor.parallel import loss
+
+from . import DeviceMesh, collectives, rules, tensor_api, wait_tensor
+
+current_backward: Any = torch._C._current_graph_task_id  # -1 outside one
+will_run: Any = torch._C._will_engine_execute_node
+assert_on_device: Any = torch._assert_async
+copy_each: Any = torch._foreach_copy_
+multiply_each: Any = torch._foreach_mul_
+divide_each: Any = torch._foreach_div_
+BOUNDARY_FILE, LOSS_FILE = tensor_api.__file__, loss.__file__
+
+
+def saving_hook() -> Any:
+    """The innermost that packs saved tensors, or None. Each run of a checkpointed region has its own."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+def is_training() -> bool:
+    """Also in the first run of a reentrant checkpoint, where autograd is off in both directions."""
+    return torch.is_grad_enabled() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def forward_hook_count(module: nn.Module) -> int:
+    return len(module._forward_pre_hooks) + len(module._forward_hooks) + len(nn.modules.module._global_forward_hooks)
+
+
+def sum_in_place(term: torch.Tensor, mesh: DeviceMesh, mesh_dim: int) -> None:
+    wait_tensor(collectives.all_reduce_.default(term, "sum", rules.group_name(mesh, mesh_dim)))
