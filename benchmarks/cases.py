@@ -28,6 +28,7 @@ class Case(NamedTuple):
     spmd_types: Work | None = None
     by_hand: Work | None = None  # plain tensors, with collectives written by hand
     calls: int | None = None  # time exactly this many, one by one, for work that is never the same twice
+    merges: bool = False  # ours has `merge_collectives`
 
 
 def sharded(local: torch.Tensor, mesh: DeviceMesh, placement: object = None) -> DTensor:
@@ -99,6 +100,7 @@ def steps(mesh: DeviceMesh) -> Iterator[Case]:
         return Case(name, plain=works[0], stock=works[1], by_hand=works[2])
 
     yield case("tensor parallel, width 64", tensor_parallel, 64, 16)
+    yield case("the same, merged collectives", tensor_parallel, 64, 16)._replace(merges=True)
     yield case("sequence parallel, width 64", sequence_parallel, 64, 16)
     demos = _with_adamw(Llama(share=mesh.size())), _with_adamw(sequence_parallel(Llama(), mesh))
     yield Case("the demo: sequence parallel, AdamW", *demos)

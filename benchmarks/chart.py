@@ -15,6 +15,7 @@ SHOWN = {
     ("torchtitan", "MoE, tensor and expert parallel"): "torchtitan MoE, tensor and expert parallel",
     ("steps", "tensor parallel, width 64"): "our Llama, tensor parallel",
     ("steps on gloo", "tensor parallel, width 64"): "the same, on two real ranks",
+    ("steps on gloo", "the same, merged collectives"): "and with merge_collectives",
 }
 GROUPS = (
     (False, "collectives take no time", "#d9480f"),

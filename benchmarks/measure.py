@@ -69,7 +69,10 @@ def measure(case: Case) -> dict[str, float]:
     samples: dict[str, list[float]] = {variant: [] for variant, work in works.items() if work}
     for _ in range(1 if case.calls else ROUNDS):
         for variant, times in samples.items():
-            dtensor_dispatch.enable(strict=True) if variant == "ours" else dtensor_dispatch.disable()
+            if variant == "ours":
+                dtensor_dispatch.enable(strict=True, merge_collectives=case.merges)
+            else:
+                dtensor_dispatch.disable()
             times += [cold_time(works[variant]) for _ in range(case.calls or 0)] or [warm_time(works[variant])]
     dtensor_dispatch.disable()
     return {variant: 1e6 * statistics.median(times) for variant, times in samples.items()}
@@ -77,7 +80,7 @@ def measure(case: Case) -> dict[str, float]:
 
 def estimated_saving(case: Case) -> float:
     """The microseconds that the report would say one warm call saves."""
-    with dtensor_dispatch.enabled(strict=True):
+    with dtensor_dispatch.enabled(strict=True, merge_collectives=case.merges):
         seconds(case.ours or case.stock, 3)
         dtensor_dispatch.reset_stats()
         seconds(case.ours or case.stock, 1)

@@ -1,4 +1,4 @@
-"""Train a small Llama twice, on stock torch and with dtensor-dispatch, and compare.
+"""Train a small Llama on stock torch and with dtensor-dispatch, and compare. Then do so with fewer collectives.
 
     torchrun --nproc-per-node 2 examples/train_llama.py
 
@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import dtensor_dispatch
-from llama import Llama, next_token_loss, sequence_parallel
+from llama import Llama, next_token_loss, sequence_parallel, tensor_parallel
 
 WARM_UP = 3
 BATCH, LENGTH = 1, 64  # torch 2.11 cannot fold sharded heads into a larger batch
@@ -42,6 +42,19 @@ def train(mesh: DeviceMesh, text: torch.Tensor, steps: int) -> tuple[list[float]
     return losses, 1000 * statistics.median(seconds[WARM_UP:])
 
 
+def compare_merged(mesh: DeviceMesh, text: torch.Tensor) -> None:
+    """Here each projection wraps its input by itself, so stock reduces the input's gradient for each."""
+    model = tensor_parallel(Llama(), mesh)
+
+    def step() -> None:
+        model.zero_grad()
+        next_token_loss(model, text[None, : LENGTH + 1]).backward()
+
+    if dist.get_rank() == 0:
+        print("\ntensor parallel, with merge_collectives=True")
+    dtensor_dispatch.compare(step, merge_collectives=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=60)
@@ -64,6 +77,7 @@ def main() -> None:
         print(f"ops replayed      {stats.hits / max(calls, 1):.1%} of {calls}")
         print(f"loss              {losses[0]:.3f} to {losses[-1]:.3f} in {steps} steps")
         print(f"losses identical  {'yes' if losses == stock_losses else 'NO'}")
+    compare_merged(mesh, text)
     dist.destroy_process_group()
     sys.exit(losses != stock_losses)
 

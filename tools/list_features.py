@@ -51,7 +51,7 @@ def page() -> str:
     return "\n".join(
         [
             INTRODUCTION,
-            "## Fast paths\n",
+            "## Fast paths and options\n",
             _table(header, fast_paths),
             "## Repairs and corrections\n",
             _table([*header, "Reviews these ops", "Self-check", "Upstream"], corrected),

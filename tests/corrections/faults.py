@@ -44,6 +44,17 @@ def look_up_twice(table, first, second):
     return F.embedding(first, table), F.embedding(second, table)
 
 
+def penalise_gradient(weight, x):
+    """The residual keeps a graph, so stock does not raise for the lack of one."""
+    x = (x.to_local() if isinstance(x, DTensor) else x).detach().requires_grad_()
+    if isinstance(weight, DTensor):
+        hidden = F.linear(DTensor.from_local(x, weight.device_mesh), weight).sin().sum().full_tensor()
+    else:
+        hidden = F.linear(x, weight).sin().sum()
+    [slope] = torch.autograd.grad(hidden + x.sin().sum(), x, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), x)[0]
+
+
 def normalise_batch(x, mean, variance):
     return F.batch_norm(x, mean, variance, training=True)
 
@@ -434,5 +445,8 @@ FAULTS = {
         [(grid(1, 5, 3), COLUMNS)],
         differentiate=True,
         versions=("2.12", "2.13", "2.14", "2.15"),
+    ),
+    "a gradient penalty": Fault(
+        Kind.LOST_GRAPH, penalise_gradient, [(grid(4, 3), ROWS), (grid(2, 3), WHOLE)], compiles=False
     ),
 }

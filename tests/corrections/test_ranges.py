@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import dtensor_dispatch
-from support.dtensors import RELEASE, collectives, on_stock
+from support.dtensors import RELEASE, assert_as_stock, collectives, on_stock
 from support.ranks import on_ranks
 from support.truth import difference, spread
-from support.values import ROWS, WHOLE, grid, integers
+from support.values import COLUMNS, ROWS, WHOLE, grid, integers
 
 
 def with_gradient(loss, x, *others):
@@ -66,3 +66,14 @@ def test_an_empty_list_of_dimensions_means_what_it_does_for_plain_tensors(mesh):
         for function in (torch.sum, torch.amax, *[torch.squeeze] * (RELEASE >= (2, 12))):
             found = difference(function(spread(grid(*shape), mesh, layout), ()), function(grid(*shape), ()))
             assert found is None, (function, shape, layout, found)
+
+
+@on_ranks(2)
+def test_a_running_sum_of_one_element_stays_sharded_as_on_stock(mesh):
+    dtensor_dispatch.enable(strict=True)
+    for length in (1, 2, 1, 3):
+        values = torch.arange(3.0 * length).view(3, length)
+        x = spread(values, mesh, COLUMNS)
+        assert not difference(x.cumsum(-1), values.cumsum(-1))
+        if length == 1:
+            assert_as_stock(lambda x=x: x.cumsum(-1))

@@ -48,3 +48,4 @@ def test_the_readmes_example(tmp_path):
 def test_the_demo():
     output = python(*TORCHRUN, ROOT / "examples" / "train_llama.py", "--steps", 5).stdout
     assert "losses identical  yes" in output and "100.0%" in output
+    assert "with 16 collectives in place of 28" in output

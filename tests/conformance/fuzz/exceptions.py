@@ -133,6 +133,12 @@ def _sends_write_back(case, ours, number):
     return bool(copies) and len(_extra(case, ours, number)) <= most
 
 
+def _writes_what_stock_cannot_read(case, ours, number):
+    bases = {case.plain.memory[name] for name in case.lines[number].written}
+    reads = [n for n in case.plain.reads if case.plain.memory[case.lines[n].names[0]] in bases]
+    return any(n in case.stock.reads and not case.stock.has_value(n) and ours.is_right(n, case.plain) for n in reads)
+
+
 def _indexes_to_sharded_copy(case, number):
     """Whether a line such as `x[::2] = 1` communicates to take its view, and gets a sharded one."""
     if not (view := re.match(r"x\d+\[.*?\]", case.lines[number].text)) or not case.stock.sent[number]:
@@ -204,6 +210,11 @@ EXCUSES = {
         (Harm.SENDS_MORE,),
         _sends_write_back,
         "A write to a view that is sharded otherwise than its base is sent back, even one that changed nothing.",
+    ),
+    "stock loses the tensor": Excuse(
+        (Harm.SENDS_MORE,),
+        _writes_what_stock_cannot_read,
+        "A write to a view of a lookup reaches its base. On stock, reading that base afterwards raises.",
     ),
     "stock is right by chance": Excuse(
         (Harm.SENDS_MORE, Harm.DIFFERS, Harm.RAISES),

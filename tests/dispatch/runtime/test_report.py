@@ -45,7 +45,7 @@ def test_the_answer_comes_first_then_fallbacks_with_advice_and_last_a_few_ops(li
         getattr(x, name)()
     unplanned(x)
     text = printed()
-    order = ["estimated", "planning", ": ".join(UNPLANNED), "Leave out the generator", "misses  op", "more, which"]
+    order = ["planning", "rough estimate", ": ".join(UNPLANNED), "Leave out the generator", "misses  op", "more, which"]
     assert sorted(order, key=text.index) == order and sum(f"aten.{name}." in text for name in names) <= 8
 
 

@@ -46,6 +46,8 @@ def counted_from_the_end(decision: Decision) -> Remedy:
         return None
     if all(sharded_dim(placement) is None for placement in decision.used[0].placements):
         return None
+    if "cum" in decision.name and holds(decision.used[0].shape[dim] == 1):  # nothing is carried from rank to rank
+        return None
     return Restated(kinds.Kind.SPLIT, "dim", dim + decision.results[0].ndim)
 
 

@@ -35,7 +35,8 @@ def _wrap_on_stock(stock: Callable[..., DTensor], *arguments: Any) -> DTensor:
     result = stock(*arguments)
     node: Any = result.grad_fn
     if node is not None and not decisions.is_tracing() and (way := readers.way_back_of_wrapping(node, result.shape)):
-        readers.join_wrapping(node, *node.next_functions[0], way, result.device_mesh)
+        source, number = node.next_functions[0]
+        readers.join_wrapping(node, source, number, way, result.device_mesh)
     return result
 
 
@@ -67,8 +68,8 @@ def _merged(source: DTensor, placements: Any, run: Callable[[Any], DTensor]) -> 
     if node is not None and result.dtype == source.dtype and not all(old.is_partial() for old, _ in changes):
         reader, edge = Native.call_behind(result) or node, node.next_functions[0]
         has_wrapped = layer is not None and not isinstance(layer.given, DTensor)
-        edge = edge[0].next_functions[0] if has_wrapped else edge
-        readers.join(reader, *edge, (has_wrapped, before, source.shape), source.device_mesh)
+        maker, number = edge[0].next_functions[0] if has_wrapped else edge
+        readers.join(reader, maker, number, (has_wrapped, before, source.shape), source.device_mesh)
         reader.feeds_one_linear = layer is not None and layer.is_linear
     return result
 

@@ -9,10 +9,14 @@ import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import torch
+
 from .. import _torch
-from .._torch import autograd
+from .._torch import autograd, decisions, storages
 from .._torch.frames import hidden_from_dynamo
 from . import choice, layers
+
+_SUM = _torch.Partial()
 
 
 class Readers:
@@ -34,8 +38,8 @@ class Readers:
             return grad
         if not others:
             return _added(kept, grad)
-        if _is_partial(grad):
-            kept, grad = _added(kept, grad), None
+        if _is_partial_sum(grad):
+            kept, grad = _own_wrapper(grad) if kept is None else _added(kept, grad), None
         self._waiting[backward] = others - 1, kept
         return grad
 
@@ -68,9 +72,24 @@ def _is_scheduled(reader: Any) -> bool:
     return bool(reader.is_scheduled() if hasattr(reader, "is_scheduled") else autograd.will_run(reader))
 
 
-def _is_partial(grad: Any) -> bool:
-    return isinstance(grad, _torch.DTensor) and any(placement.is_partial() for placement in grad.placements)
+def _is_partial_sum(grad: Any) -> bool:
+    """A sum, since the terms of a maximum or a norm cannot be added."""
+    partials = [one for one in grad.placements if one.is_partial()] if isinstance(grad, _torch.DTensor) else []
+    return bool(partials) and partials.count(_SUM) == len(partials)
 
 
-def _added(first: Any, second: Any) -> Any:
-    return second if first is None else first if second is None else first + second
+def _own_wrapper(grad: _torch.DTensor) -> _torch.DTensor:
+    """Whoever else holds the gradient then shows as a holder of its local tensor."""
+    return grad if grad.requires_grad else decisions.wrap(_torch.local_of(grad), _torch.spec_of(grad))
+
+
+def _added(kept: Any, grad: Any) -> Any:
+    """In place where nobody could tell, or the peak would be one gradient above stock's."""
+    if kept is None or grad is None:
+        return grad if kept is None else kept
+    is_alike = isinstance(grad, _torch.DTensor) and _torch.spec_of(kept) == _torch.spec_of(grad)
+    is_dense = type(_torch.local_of(kept)) is torch.Tensor and 0 not in _torch.local_of(kept).stride()
+    if torch.is_grad_enabled() or not (is_alike and is_dense) or storages.shares_memory(kept):
+        return kept + grad
+    _torch.local_of(kept).add_(_torch.local_of(grad))
+    return kept

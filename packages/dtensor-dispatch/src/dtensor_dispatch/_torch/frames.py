@@ -1,5 +1,6 @@
 """The frames of our functions that torch calls."""
 
+import builtins
 import sys
 import types
 from collections.abc import Callable
@@ -30,7 +31,7 @@ def frame_at(filename: str, number: int) -> Callable[..., Any]:
     name = "backward of this line"
     names: dict[str, Any] = {"co_name": name} | ({"co_qualname": name} if sys.version_info >= (3, 11) else {})
     code = _call.__code__.replace(co_filename=filename, co_firstlineno=max(number or 0, 1), **names)
-    return hidden_from_dynamo(types.FunctionType(code, {"__name__": name}))
+    return hidden_from_dynamo(types.FunctionType(code, {"__name__": name, "__builtins__": builtins}))
 
 
 def is_called_by(name: str) -> bool:

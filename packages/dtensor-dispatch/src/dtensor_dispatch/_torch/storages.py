@@ -1,7 +1,9 @@
 """The private names with which we follow the memory of local tensors, real or traced."""
 
 import contextlib
+import functools
 import sys
+import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -80,9 +82,23 @@ def state_of(tensor: DTensor) -> tuple[int, int, int]:
 
 def shares_memory(tensor: DTensor) -> bool:
     """Whether anything else holds its local tensor, or another tensor in that memory. Hold neither while you ask."""
-    if sys.getrefcount(tensor._local_tensor) > 2 or tensor._local_tensor._use_count() > 1:
-        return True
-    return torch._C._storage_Use_Count(tensor._local_tensor.untyped_storage()._cdata) > 2
+    return _count_holders(tensor) not in _counts_when_alone()
+
+
+def _count_holders(tensor: Any) -> tuple[int, ...]:
+    local = tensor._local_tensor
+    of_base = () if (base := local._base) is None else (sys.getrefcount(base), base._use_count())
+    of_memory = torch._C._storage_Use_Count(local.untyped_storage()._cdata)
+    return sys.getrefcount(local), local._use_count(), of_memory, *of_base
+
+
+@functools.cache
+def _counts_when_alone() -> list[tuple[int, ...]]:
+    """Of a new tensor, and of a view of one. They differ between versions of Python and of torch."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        makers = torch.clone, torch.t
+        holders = [types.SimpleNamespace(_local_tensor=make(torch.empty(1, device="cpu"))) for make in makers]
+    return list(map(_count_holders, holders))
 
 
 def is_view_op(op: Any) -> bool:

@@ -9,17 +9,18 @@ cdef object backward(kept, grad):
     if call.sent_early and shim.current_backward() in call.sent_early:
         result = call.sent_early.pop(shim.current_backward())
         return wait_for(result) if is_async(<PyObject*>result) else result
-    if grad is None and call.readers is None:
-        return None
     one_call.enter()
-    return call_from(call.place, send_back, (call, grad, False))
+    grad = share_to_send(call, grad)
+    return None if grad is None else call_from(call.place, send_back, (call, grad, False))
+
+
+cdef inline object share_to_send(BoundaryCall call, grad):
+    return grad if call.readers is None else call_python(call.readers.pass_on, (call, grad))
 
 
 def send_back(BoundaryCall call not None, grad, bint is_early):
     """If it is early, the collective is not waited for."""
-    if call.readers is not None:
-        grad = call_python(call.readers.pass_on, (call, grad))
-    return None if grad is None else wrapped(pass_back(call.plan, call.mesh, grad, call, is_early))
+    return wrapped(pass_back(call.plan, call.mesh, grad, call, is_early))
 
 
 cdef inline object pass_back(BoundaryPlan forward, mesh, grad, BoundaryCall call=None, bint is_early=False):

@@ -68,7 +68,9 @@ cdef int play_sending_early(History history, BackwardTape known, vector[Tensor]&
     cdef Halves halves = known.halves or Halves(known.tape, value)
     known.halves = halves
     play_half(halves.first, values)
-    sent = call_from(call.place, send_back, (call, wrapped(known.tape.take(value, values, meshes)), True))
+    sent = share_to_send(call, wrapped(known.tape.take(value, values, meshes)))
+    if sent is not None:
+        sent = call_from(call.place, send_back, (call, sent, True))
     if call.sent_early is None:
         call.sent_early = {}
     call.sent_early[shim.current_backward()] = sent
