@@ -36,7 +36,7 @@ def both_ways(device, mesh, run):
 def test_merged_layers_send_less_and_need_no_more_memory(device, mesh, layout, checkpoints):
     def run():
         x = device.randn(2, 64, 32).requires_grad_()
-        functools.reduce(lambda x, block: x + call(block, x), model, x).sin().sum().backward()
+        functools.reduce(lambda x, block: x + call(block, x.tanh()), model, x).sin().sum().backward()
         gradients = [x.grad, *(parameter.grad.to_local() for parameter in model.parameters())]
         model.zero_grad()
         return gradients
@@ -46,7 +46,7 @@ def test_merged_layers_send_less_and_need_no_more_memory(device, mesh, layout, c
     column, row = ColwiseParallel(input_layouts=layout), RowwiseParallel(output_layouts=layout)
     parallelize_module(model, mesh, {"*.gate": column, "*.up": column, "*.down": row}, src_data_rank=None)
     stock, ours = both_ways(device, mesh, run)
-    assert ours.peak <= stock.peak, (ours.peak, stock.peak)
+    assert ours.peak <= stock.peak
 
 
 @on_device

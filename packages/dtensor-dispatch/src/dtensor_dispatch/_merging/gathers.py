@@ -1,7 +1,7 @@
 """One gather for the layers that read the same input in a row.
 
-Each thread keeps its latest gather, until the next redistribution or until the input is freed. Whether a layer gets it
-depends only on the calls that every rank makes, and never on what is still in memory.
+Each thread keeps its latest gather, until the next redistribution or backward, or until the input is freed. Whether a
+layer gets it depends only on the calls that every rank makes, and never on what is still in memory.
 """
 
 import copy

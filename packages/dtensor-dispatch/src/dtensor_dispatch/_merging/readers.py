@@ -14,7 +14,7 @@ import torch
 from .. import _torch
 from .._torch import autograd, decisions, storages
 from .._torch.frames import hidden_from_dynamo
-from . import choice, layers
+from . import choice, gathers, layers
 
 _SUM = _torch.Partial()
 
@@ -29,6 +29,7 @@ class Readers:
     @hidden_from_dynamo
     def pass_on(self, reader: Any, grad: Any) -> Any:
         """The gradient that this reader's node is to send, or None."""
+        gathers.drop()  # a checkpoint may have stopped running its region before the next redistribution
         backward = autograd.current_backward()
         if backward in self._waiting:
             others, kept = self._waiting.pop(backward)
