@@ -188,7 +188,7 @@ cdef extern from "shim/node.h" namespace "shim":
         TO_LOCAL
         REDISTRIBUTE
 
-    object (*node_backward)(object, object)
+    object (*node_backward)(object, Tensor&)
     object (*node_context)(object)
     bint to_local_fills_gradient
 

@@ -3,14 +3,15 @@
 cdef tuple backward_counters = tuple([counters_for(f"{name} backward") for name in DIRECTIONS])
 
 
-cdef object backward(kept, grad):
+cdef object backward(kept, Tensor& given):
     cdef BoundaryCall call = <BoundaryCall>kept
     cdef shim.OneCall one_call
     if call.sent_early and shim.current_backward() in call.sent_early:
         result = call.sent_early.pop(shim.current_backward())
         return wait_for(result) if is_async(<PyObject*>result) else result
     one_call.enter()
-    grad = share_to_send(call, grad)
+    grad = share_to_send(call, shim.THPVariable_Wrap(move(given)))  # so that it is freed if a sum takes its place
+    (&given)[0] = Tensor()
     return None if grad is None else call_from(call.place, send_back, (call, grad, False))
 
 

@@ -6,7 +6,7 @@
 namespace shim {
 
 // `call` is a BoundaryCall (boundary/nodes.pxi). Both return a new reference, or null with a Python error.
-inline PyObject* (*node_backward)(PyObject* call, PyObject* grad) = nullptr;
+inline PyObject* (*node_backward)(PyObject* call, at::Tensor& grad) = nullptr;  // takes `grad` away
 inline PyObject* (*node_context)(PyObject* call) = nullptr;
 
 // Whether the backward of to_local takes a missing gradient as zeros.
@@ -30,8 +30,7 @@ class BoundaryNode : public TraceableNode {
 
   Tensors apply(Tensors&& grads) override {
     HoldGil gil;
-    pybind11::object grad = checked(THPVariable_Wrap(std::move(grads[0])));
-    return {checked_tensor(checked(node_backward(call_, grad.ptr())).ptr())};
+    return {checked_tensor(checked(node_backward(call_, grads[0])).ptr())};
   }
 
   PyObject* call() const { return call_; }
