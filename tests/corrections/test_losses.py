@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import loss_parallel
 
 import dtensor_dispatch
-from dtensor_dispatch._corrections import views
+from dtensor_dispatch._corrections import facts
 from support.dtensors import RELEASE, collectives, on_stock, replayed
 from support.ranks import on_ranks
 from support.truth import difference, spread
@@ -138,7 +138,7 @@ def test_weights_may_be_wider_than_the_logits(mesh):
     dtensor_dispatch.enable(strict=True)
     got = gradient(loss, *operands(mesh, torch.bfloat16)).full_tensor()
     torch.testing.assert_close(got, gradient(loss, grid(6, 5), TARGETS).bfloat16(), rtol=0.05, atol=1e-3)
-    assert not views.facts
+    assert not facts.by_address
 
 
 @on_ranks(2)

@@ -6,8 +6,10 @@ import random
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import Partial, Replicate, Shard, distribute_module
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.utils import clip_grad_norm_  # bound before we are on
 
 import dtensor_dispatch
@@ -142,14 +144,87 @@ def test_a_gradient_that_changes_after_clipping_is_reduced_again(mesh):
 
 @on_ranks(2)
 def test_a_step_that_raises_leaves_the_gradients_right(mesh):
+    class Failing(torch.optim.SGD):
+        def step(self):
+            self.calls = getattr(self, "calls", -1) + 1
+            return super().step() if self.calls else 1 / 0
+
     merge(mesh)
-    (ours, optimizer), (plain, reference) = sides(mesh, torch.optim.AdamW)
+    (ours, optimizer), (plain, reference) = sides(mesh, Failing)
     backward(mesh, ours, plain)
-    with optimizer.register_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
-        optimizer.step()
+    for one in (optimizer, reference):
+        with pytest.raises(ZeroDivisionError):
+            one.step()
     assert_alike(ours, plain)
     backward(mesh, ours, plain), optimizer.step(), reference.step()
     assert_alike(ours, plain)
+    assert not optimizer._optimizer_step_pre_hooks and not optimizer._optimizer_step_post_hooks
+
+
+@on_ranks(2)
+def test_the_optimizers_own_hooks_see_partial_gradients(mesh):
+    def by_hand(*_):
+        dist.all_reduce(local := ours[0].bias.grad.to_local())
+        ours[0].bias.grad = DTensor.from_local(local, mesh)
+
+    merge(mesh)
+    (ours, optimizer), (plain, reference) = sides(mesh, torch.optim.SGD)
+    backward(mesh, ours, plain)
+    alias = ours[0].weight.grad.detach()
+    optimizer.register_step_pre_hook(by_hand), optimizer.register_step_post_hook(lambda *_: alias.zero_())
+    with CommDebugMode() as seen:
+        optimizer.step()
+    reference.step(), plain[0].weight.grad.zero_()
+    assert_alike(ours, plain)
+    assert seen.get_total_counts() == 2
+
+
+@on_ranks(2)
+def test_a_flat_buffer_is_left_alone_and_another_lost_write_is_an_error(mesh):
+    class Scaling(torch.optim.SGD):
+        def step(self):
+            buffer.div_(4), super().step()
+
+    merge(mesh)
+    parameters = [nn.Parameter(spread(torch.zeros(2), mesh, Replicate())) for _ in range(2)]
+    buffer = spread(torch.ones(2, 2), mesh, Partial())
+    parameters[0].grad, parameters[1].grad = buffer[0], buffer[1]
+    Scaling(parameters, lr=1).step()
+    assert_close(parameters, [torch.full((2,), -0.25)] * 2)
+    with pytest.raises(RuntimeError, match="through an older alias"):
+        Scaling(parameters[:1], lr=1).step()
+
+
+@on_ranks(2)
+def test_an_unseen_write_after_clipping_is_an_error(mesh):
+    merge(mesh)
+    (ours, optimizer), (plain, _) = sides(mesh, torch.optim.SGD)
+    backward(mesh, ours, plain), clip_grad_norm_(ours.parameters(), 0.1)
+    ours[0].bias.grad.to_local().data.add_(1)
+    with pytest.raises(RuntimeError, match="changed after clipping"):
+        optimizer.step()
+
+
+@on_ranks(2)
+def test_reading_keeps_the_least_values_of_float16(mesh):
+    merge(mesh)
+    whole = torch.tensor([6e-8, 1.8e-7, 3e-7], dtype=torch.float16)
+    gradient = DTensor.from_local(whole * mesh.get_rank(), mesh, [Partial()])
+    nn.utils.get_total_norm(gradient)
+    assert torch.equal(gradient.full_tensor(), whole)
+
+
+@on_ranks(2)
+def test_an_argument_that_is_no_closure_and_a_plain_optimizer_are_left_alone(mesh):
+    class Odd(torch.optim.SGD):
+        __hash__ = None
+
+        def step(self, model):
+            return model
+
+    merge(mesh)
+    for model, optimizer in sides(mesh, Odd):
+        assert optimizer.step(model) is model
 
 
 @on_ranks(2, 2)

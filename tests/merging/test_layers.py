@@ -8,13 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import dtensor_dispatch
 from dtensor_dispatch._merging import choice, gathers
-from support.dtensors import replayed
+from support.dtensors import RELEASE, replayed
 from support.merging import WIDTH, Pair, assert_close, merge, sending, sent_so_far
 from support.ranks import on_ranks
 from support.training import import_benchmark
@@ -84,6 +84,7 @@ class Blocking(torch.autograd.Function):
 
 def no_gradient_for_the_last_reader(module, x):
     (Blocking.apply(module.gate(x)) + module.up(x)).sin().sum().backward()
+    module.gate.zero_grad()  # torch 2.11 makes zeros for it
     return [x.grad]
 
 
@@ -179,7 +180,35 @@ def test_a_gradient_of_a_gradient(mesh, has_compiler):
         return grad.detach(), x.grad
 
     merge(mesh, has_compiler)
-    Pair(mesh, sequence=False).check(penalised, 4), Pair(mesh, sequence=True).check(penalised, 11)
+    Pair(mesh, sequence=False).check(penalised, 4)
+    Pair(mesh, sequence=True).check(penalised, 11 if RELEASE > (2, 11) else 8)
+
+
+@both_paths
+@on_ranks(2)
+def test_redistributions_share_unless_they_take_a_weight_or_have_dtypes(mesh, has_compiler):
+    def backward(x, **options):
+        gathered = [x.redistribute(placements=[Replicate()], **one) for one in ({}, options)]
+        sum(one.to_local(grad_placements=[Partial()]).sum() for one in gathered).backward()
+        assert x.grad.to_local().eq(4).all()
+
+    merge(mesh, has_compiler)
+    for count, make, options in (
+        (3, torch.Tensor.requires_grad_, {}),
+        (4, nn.Parameter, {}),
+        (4, torch.Tensor.requires_grad_, {"backward_dtype": torch.half}),
+    ):
+        with sending(count, mesh):
+            backward(make(spread(torch.ones(4), mesh, Shard(0))), **options)
+
+
+@on_ranks(2)
+def test_one_rank_alone_may_make_calls_that_send_nothing(mesh):
+    merge(mesh)
+    if mesh.get_rank():
+        x = DTensor.from_local(torch.ones(2, requires_grad=True), mesh)
+        assert x.redistribute(placements=[Shard(0)]).to_local().tolist() == [1]
+    torch.distributed.barrier()
 
 
 @on_ranks(2)

@@ -21,13 +21,17 @@ WIDTH = 8
 
 
 def merge(mesh, first_has_compiler=True):
+    enable(mesh, first_has_compiler, merge_collectives=True)
+
+
+def enable(mesh, first_has_compiler, **options):
     """Without one, the first rank takes torch's own path throughout, beside ranks that replay."""
     if first_has_compiler or mesh.get_rank():
-        return dtensor_dispatch.enable(strict=True, merge_collectives=True)
+        return dtensor_dispatch.enable(strict=True, **options)
     with tempfile.TemporaryDirectory() as empty, warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         with mock.patch.dict(os.environ, CXX="no-such-compiler", DTENSOR_DISPATCH_CACHE_DIR=empty):
-            assert not dtensor_dispatch.enable(merge_collectives=True)
+            assert not dtensor_dispatch.enable(**options)
 
 
 def sent_so_far(mesh):

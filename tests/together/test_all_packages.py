@@ -42,7 +42,7 @@ def test_the_readmes_example(tmp_path):
     [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text(example)
     printed = python(*TORCHRUN, tmp_path / "example.py").stdout
-    assert "on rank 0: an estimated" in printed and re.search(r" [1-9]\d* hits, \d+ misses, 0 fallbacks", printed)
+    assert "a rough estimate" in printed and re.search(r" [1-9]\d* hits, \d+ misses, 0 fallbacks", printed)
 
 
 def test_the_demo():

@@ -30,7 +30,9 @@ def empty_cache():
 def test_the_stub_has_every_member_of_a_class_and_no_other(line, name):
     unplanned(put(GRID, line, Shard(0)))
     [counters] = [one for one in state.native.all_counters() if one.fallbacks]
-    instance = {"Counters": counters, "Cost": counters.costs[UNPLANNED[1]], "Watch": OPS.watch}[name]
+    put(GRID, line, Shard(0)).full_tensor()
+    sent = next(iter(state.native.all_traffic()[0].values()))
+    instance = {"Counters": counters, "Cost": counters.costs[UNPLANNED[1]], "Watch": OPS.watch, "Sent": sent}[name]
     methods = {node.name for node in STUB[name].body if isinstance(node, ast.FunctionDef)}
     attributes = {node.target.id: node.annotation for node in STUB[name].body if isinstance(node, ast.AnnAssign)}
 

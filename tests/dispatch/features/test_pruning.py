@@ -225,6 +225,7 @@ def test_prices_are_not_used_when_torch_is_told_to_search_for_paths(square):
     assert before["priced"] and not after
 
 
+@dtensor_dispatch.enabled(skip_corrections="repeated_operand")
 def test_prices_are_bounded(square):
     limit = dtensor_dispatch.stats().limit
     dtensor_dispatch.set_cache_limit(5)
@@ -247,6 +248,7 @@ def test_prices_keep_no_mesh_alive(fake_world):
     assert len(prices.known._entries) > costs > 0 and reference() is None
 
 
+@dtensor_dispatch.enabled(skip_corrections="repeated_operand")
 def test_a_patched_cost_is_asked_about_every_strategy(square, monkeypatch):
     call = indexed(square, S1, S1)
     stays = call().placements

@@ -31,6 +31,7 @@ def test_a_new_number_is_a_hit(line, name):
 
 
 @on_ranks(2)
+@dtensor_dispatch.enabled(skip_corrections="repeated_operand")
 def test_every_number_gives_stocks_result_also_on_partial_inputs(mesh):
     dtensor_dispatch.enable(strict=True)
     for (name, op), placement in itertools.product(WITH_A_NUMBER.items(), (Shard(0), Partial(), Partial("max"))):
@@ -56,6 +57,7 @@ def test_a_lists_length_and_order_do_not_matter(line):
 
 
 @on_ranks(2)
+@dtensor_dispatch.enabled(skip_corrections="repeated_operand")
 def test_lists_that_redistribute_or_are_malformed(mesh):
     dtensor_dispatch.enable(strict=True)
     xs = [put(GRID * i, mesh, p) for i, p in enumerate([Shard(0), Partial(), Replicate(), Shard(1)])]
@@ -90,6 +92,7 @@ def test_clipping_and_adamw_match_stock(mesh, options):
 
 
 @pytest.mark.parametrize("dim", [0, -1 if RELEASE > (2, 11) else 2])  # 2.11 misreads -1, and is corrected
+@dtensor_dispatch.enabled(skip_corrections="repeated_operand")
 def test_a_long_stack_matches_stock_for_any_mix(line, dim):
     choices = [put(GRID, line, p) for p in (Replicate(), Shard(0), Shard(1), Partial(), Partial("max"))]
     stacks = [[first, second] * 4 + [third] for first, second, third in itertools.permutations(choices, 3)]

@@ -20,11 +20,14 @@ _ROWS, _COLUMNS = Shard(0), Shard(1)
 
 
 class _Twin(_torch.TorchDispatchMode):
+    sums = 0
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _torch.DTensor in types:
             return NotImplemented
         if op.namespace != "_c10d_functional":
             return op(*args, **(kwargs or {}))
+        self.sums += "sum" in args[1:]
         if "max" in args[1:]:  # as backends do, this loses a NaN
             return args[0].nan_to_num()
         return torch.cat([args[0]] * 2) if "gather" in op.name() else args[0] * 2 if "sum" in args[1:] else args[0]
@@ -162,4 +165,5 @@ def unscale(put: Put) -> Any:
 
 def use_twice(put: Put) -> bool:
     total = put([1.0, 2.0], Partial())
-    return bool(_own(torch.maximum(total, total)) == [2, 4])
+    with _Twin() as twin:  # type: ignore[no-untyped-call]
+        return bool(_own(torch.maximum(total, total)) == [2, 4] and twin.sums == 1)

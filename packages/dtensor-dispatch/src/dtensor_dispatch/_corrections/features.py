@@ -28,6 +28,7 @@ from . import (
     partials,
     repeats,
     results,
+    second_order,
     strided_routes,
     ties,
     views,
@@ -212,7 +213,7 @@ FEATURES = [
         install=lambda patches: hooks.swap_code(patches, _RUN_LOCALLY, repeats.moving_once),
         wraps=(_RUN_LOCALLY,),
     ),
-    _correction(Kind.LOST_GRAPH, install=gradients.keep_graphs),
+    _correction(Kind.LOST_GRAPH, install=second_order.install),
     _correction(Kind.TIE, **_wrapping(CANDIDATES, ties.in_one_order)),
     _correction(
         Kind.MISFIT,

@@ -11,7 +11,7 @@ from .. import _torch
 from .._patching.patches import Patches
 from .._torch import AsyncCollectiveTensor, graphs
 from .._torch.frames import hidden_from_dynamo
-from . import agreement, kinds
+from .second_order import in_graph
 
 _tracing = threading.local()
 
@@ -20,25 +20,6 @@ def let_none_through(patches: Patches) -> None:
     for node in map(_torch.node_class, (_torch.FromTorchTensor, _torch.Redistribute)):
         patches.set(node, "__init__", _without_zeros(node.__init__))
         patches.set(node, "apply", _passing_on_none(node.apply))
-
-
-def keep_graphs(patches: Patches) -> None:
-    """For the loop's nodes. torch's own are reached through `let_none_through`."""
-    run = _torch.StockContext.run_backward
-    patches.set(_torch.StockContext, "run_backward", lambda context, grad: run(context, _in_graph(context, grad)))
-
-
-def _in_graph(context: Any, grad: Any) -> Any:
-    """The backward of `from_local` redistributes below autograd, which loses the graph that `create_graph` asks for."""
-    if not (torch.is_grad_enabled() and grad.requires_grad and hasattr(context, "forward_input_placements")):
-        return grad
-    reduced = [_torch.REPLICATE if one.is_partial() else one for one in context.forward_input_placements]
-    wanted = tuple(getattr(context, "grad_placements", None) or reduced)
-    is_possible = all(new == old or not new.is_partial() for old, new in zip(grad.placements, wanted, strict=False))
-    if wanted == grad.placements or not is_possible or not agreement.is_on(kinds.Kind.LOST_GRAPH, grad.device_mesh):
-        return grad
-    kinds.note(kinds.Kind.LOST_GRAPH, "from_local")
-    return grad.redistribute(placements=wanted)
 
 
 def async_inputs() -> list[int]:
@@ -83,6 +64,9 @@ def _passing_on_none(stock: Callable[..., Any]) -> Callable[..., Any]:
     def apply(node: Any, *grads: Any) -> Any:
         readers = getattr(node, "readers", None)  # see _merging/readers.py
         grad = grads[0] if readers is None else readers.pass_on(node, grads[0])
-        return (None,) * len(node.needs_input_grad) if grad is None else stock(node, _in_graph(node, grad))
+        result = None if grad is None else in_graph(node, grad)
+        if grad is not None and result is None:
+            return stock(node, grad)
+        return result, *[None] * (len(node.needs_input_grad) - 1)
 
     return apply

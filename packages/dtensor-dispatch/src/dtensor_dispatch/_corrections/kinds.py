@@ -32,7 +32,7 @@ class Kind(enum.Enum):
     LOST_NAN = "a NaN that a maximum or minimum across ranks loses"
     FLAG = "a flag that is reduced over the wrong ranks"
     TIE = "a tie that each rank breaks by its own hash seed"
-    LOST_GRAPH = "a gradient of `from_local` that cannot be differentiated again"
+    LOST_GRAPH = "a gradient of the boundary that cannot be differentiated again"
     REPEATED_OPERAND = "an operand that one op sends once for each of its uses"
 
     @property

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .. import _torch
 from .._patching.patches import Patches
 from .._torch import DTensor, autograd, decisions
@@ -45,12 +47,12 @@ def redistribute(run: Callable[..., DTensor], source: DTensor, mesh: Any, placem
         return run(source, mesh, placements, *options)
     _thread.is_redistributing = True
     try:
-        return _merged(source, placements, lambda target: run(source, mesh, target, *options))
+        return _merged(source, placements, options, lambda target: run(source, mesh, target, *options))
     finally:
         _thread.is_redistributing = False
 
 
-def _merged(source: DTensor, placements: Any, run: Callable[[Any], DTensor]) -> DTensor:
+def _merged(source: DTensor, placements: Any, options: Any, run: Callable[[Any], DTensor]) -> DTensor:
     before = source.placements
     changes = [(old, new) for old, new in zip(before, placements, strict=False) if not _is_same(old, new, source.ndim)]
     # What a tracer or the planner calls, another rank may not. Nor does a replay of `loss_parallel` call anything.
@@ -62,16 +64,23 @@ def _merged(source: DTensor, placements: Any, run: Callable[[Any], DTensor]) -> 
     if layer is not None and all(new.is_replicate() for _, new in changes):
         result = gathers.gathered(layer, source, placements, run)
     else:
-        gathers.drop()
+        is_local = all(old.is_replicate() for old, _ in changes)
+        gathers.drop() if is_local else gathers.before_collective(source.device_mesh)
         result = run(placements)
     node: Any = result.grad_fn
-    if node is not None and result.dtype == source.dtype and not all(old.is_partial() for old, _ in changes):
+    if node is not None and not all(old.is_partial() for old, _ in changes) and (layer or _may_wait(source, options)):
         reader, edge = Native.call_behind(result) or node, node.next_functions[0]
         has_wrapped = layer is not None and not isinstance(layer.given, DTensor)
         maker, number = edge[0].next_functions[0] if has_wrapped else edge
         readers.join(reader, maker, number, (has_wrapped, before, source.shape), source.device_mesh)
         reader.feeds_one_linear = layer is not None and layer.is_linear
     return result
+
+
+def _may_wait(source: DTensor, options: Any) -> bool:
+    """Weights' whole gradients would all wait at once. And a reader with dtypes of its own must send in those."""
+    dtypes = {one for one in decisions.tree_leaves(options) if isinstance(one, torch.dtype)}
+    return not isinstance(source, torch.nn.Parameter) and dtypes <= {source.dtype}
 
 
 def _is_same(old: Any, new: Any, ndim: int) -> bool:

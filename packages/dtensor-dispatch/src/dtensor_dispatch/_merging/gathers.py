@@ -46,6 +46,11 @@ def drop() -> None:
     _latest.gathers.clear()
 
 
+def before_collective(mesh: _torch.DeviceMesh) -> None:
+    drop()
+    choice.agree(mesh)
+
+
 def gathered(layer: Layer, source: DTensor, placements: Any, redistribute: Callable[[Any], DTensor]) -> DTensor:
     conditions = _conditions(layer, source, placements)
     if conditions is not None and _can_share(layer, conditions):
@@ -55,8 +60,7 @@ def gathered(layer: Layer, source: DTensor, placements: Any, redistribute: Calla
         result = redistribute(source.placements)  # which sends nothing, and has the gather's backward
         decisions.set_contents(result, _for(layer, gather.local), copy.copy(gather.spec))
         return result
-    drop()
-    choice.agree(source.device_mesh)
+    before_collective(source.device_mesh)
     result = redistribute(placements)
     if conditions is not None:
         given = weakref.ref(layer.given, functools.partial(_clear, _latest.gathers))

@@ -40,6 +40,7 @@ class Readers:
         if not others:
             return _added(kept, grad)
         if _is_partial_sum(grad):
+            choice.agree(grad.device_mesh)
             kept, grad = _own_wrapper(grad) if kept is None else _added(kept, grad), None
         self._waiting[backward] = others - 1, kept
         return grad
@@ -50,7 +51,6 @@ def join(reader: Any, source: Any, result: int, way_back: Hashable, mesh: _torch
     key = choice.OPTION, result, way_back, mesh
     known = source.metadata.get(key)
     if (readers := known and known()) is None:
-        choice.agree(mesh)
         source.metadata[key] = weakref.ref(readers := Readers())
     readers.members.add(reader)
     reader.readers = readers

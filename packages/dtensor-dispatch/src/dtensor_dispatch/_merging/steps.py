@@ -1,90 +1,115 @@
 """Reducing the partial gradients around an optimizer's step, and around clipping."""
 
 import functools
-import weakref
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._corrections import hooks
 from .._patching.fingerprint import places
 from .._patching.patches import Patches
+from .._torch import DTensor, autograd
 from .._torch.frames import hidden_from_dynamo
-from . import buckets
+from . import gradients
 
-CLIPPING = places("torch.nn.utils.clip_grad", "_get_total_norm _clip_grads_with_norm_ clip_grad_value_")
+CLIPPING = places("torch.nn.utils.clip_grad", "_get_total_norm clip_grad_norm_ clip_grad_value_ _clip_grads_with_norm_")
 
-_reduced: "weakref.WeakKeyDictionary[Any, list[buckets.Reduced]]" = weakref.WeakKeyDictionary()  # by optimizer
+
+class _Step:
+    """One that is running. Its hooks are the innermost, so that the user's own see the gradients as on stock."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._reduced: list[gradients.Reduced] = []
+        self._handles = optimizer.register_step_pre_hook(self._begin), autograd.first_post_hook(optimizer, self._finish)
+
+    def end(self, remembers: bool = False) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._finish(remembers=remembers)
+
+    @hidden_from_dynamo
+    def _begin(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if callable(closure := kwargs.get("closure")):
+            return args, kwargs | {"closure": self._reducing_after(closure, optimizer)}
+        if len(args) > 1 and callable(args[1]) and "closure" in inspect.signature(type(optimizer).step).parameters:
+            return (args[0], self._reducing_after(args[1], optimizer), *args[2:]), kwargs
+        return self._reduce(optimizer)
+
+    @hidden_from_dynamo
+    def _finish(self, *_: Any, remembers: bool = False) -> None:
+        """After a step nothing is remembered, since a CUDA graph may write the next gradients unseen."""
+        reduced, self._reduced = self._reduced, []
+        gradients.put_back(reduced, remembers)
+
+    def _reduce(self, optimizer: Any) -> None:
+        self._reduced = gradients.reduce(_gradients_of(_parameters_of(optimizer)), trusts_earlier=True)
+
+    def _reducing_after(self, closure: Callable[..., Any], optimizer: Any) -> Callable[..., Any]:
+        @functools.wraps(closure)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._finish()
+            loss = closure(*args, **kwargs)
+            self._reduce(optimizer)
+            return loss
+
+        return call
+
+
+_running: Any = WeakIdKeyDictionary()  # by optimizer
 
 
 def install(patches: Patches) -> None:
+    patches.on_undo(_end_all)
     patches.on_undo(register_optimizer_step_pre_hook(_before_step).remove)
     patches.on_undo(register_optimizer_step_post_hook(_after_step).remove)
-    for place, ours in zip(CLIPPING, (_measuring, _clipping, _clipping), strict=True):
-        hooks.swap_traced_code(patches, place, ours)
+    # Only the last trusts an earlier reduction, which might otherwise be that of a step that was skipped.
+    for place, first in zip(CLIPPING, ("tensors", "parameters", "parameters", "parameters"), strict=True):
+        hooks.swap_traced_code(patches, place, functools.partial(_clipping, first, place is CLIPPING[-1]))
 
 
 @hidden_from_dynamo
-def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+def _before_step(optimizer: Any, *_: Any) -> None:
     if torch.compiler.is_compiling():
-        return None
-    if callable(closure := kwargs.get("closure")):
-        return args, kwargs | {"closure": functools.partial(_reducing_after, closure, optimizer)}
-    if len(args) > 1 and callable(args[1]):
-        return (args[0], functools.partial(_reducing_after, args[1], optimizer), *args[2:]), kwargs
-    return _reduce(optimizer)
+        return
+    if (earlier := _running.pop(optimizer, None)) is not None:  # it has raised, or is calling that of its base class
+        earlier.end(remembers=True)
+    if any(isinstance(parameter, DTensor) for parameter in _parameters_of(optimizer)):
+        _running[optimizer] = _Step(optimizer)
 
 
 @hidden_from_dynamo
 def _after_step(optimizer: Any, *_: Any) -> None:
-    """Nothing is remembered of the gradients, since a CUDA graph may write the next ones unseen."""
-    if not torch.compiler.is_compiling():
-        buckets.put_back(_reduced.pop(optimizer, []), remembers=False)
+    if not torch.compiler.is_compiling() and (step := _running.pop(optimizer, None)) is not None:
+        step.end()
 
 
-def _reducing_after(closure: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    _after_step(optimizer)
-    loss = closure(*args, **kwargs)
-    _reduce(optimizer)
-    return loss
+def _end_all() -> None:
+    for optimizer in list(_running):
+        _after_step(optimizer)
 
 
-@hidden_from_dynamo
-def _reduce(optimizer: Any) -> None:
-    # A step may call that of its base class, or may have raised.
-    buckets.put_back(_reduced.pop(optimizer, []), remembers=True)
-    gradients = (parameter.grad for group in optimizer.param_groups for parameter in group["params"])
-    _reduced[optimizer] = buckets.reduce(gradients, trusts_earlier=True)
-
-
-def _measuring(stock: Callable[..., Any], _: int, args: Any, kwargs: Any) -> Any:
-    """It trusts no earlier reduction, since that may have been for a step that was skipped."""
-    tensors, args, kwargs = _first_as_list("tensors", args, kwargs)
-    return _while_reduced(tensors, False, stock, args, kwargs)
-
-
-def _clipping(stock: Callable[..., Any], _: int, args: Any, kwargs: Any) -> Any:
-    parameters, args, kwargs = _first_as_list("parameters", args, kwargs)
-    follows_norm = stock.__code__.co_name != "clip_grad_value_"
-    return _while_reduced([getattr(one, "grad", None) for one in parameters], follows_norm, stock, args, kwargs)
-
-
-def _first_as_list(name: str, args: Any, kwargs: Any) -> tuple[list[Any], Any, Any]:
-    """And the arguments, with a generator replaced by that list. An empty one stays, for torch to warn of."""
+def _clipping(name: str, trusts_earlier: bool, stock: Callable[..., Any], _: int, args: Any, kwargs: Any) -> Any:
+    """`name` is that of the first parameter, which may be a generator."""
     given = args[0] if args else kwargs.get(name, [])
     values = [given] if isinstance(given, torch.Tensor) else list(given)
-    if not values:
-        return values, args, kwargs
-    return (values, (values, *args[1:]), kwargs) if args else (values, args, kwargs | {name: values})
-
-
-def _while_reduced(gradients: list[Any], trusts_earlier: bool, read: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if values:  # an empty generator stays, for torch to warn of
+        args, kwargs = ((values, *args[1:]), kwargs) if args else (args, kwargs | {name: values})
     if torch.compiler.is_compiling():
-        return read(*args, **kwargs)
-    reduced = buckets.reduce(gradients, trusts_earlier)
+        return stock(*args, **kwargs)
+    reduced = gradients.reduce(values if name == "tensors" else _gradients_of(values), trusts_earlier)
     try:
-        return read(*args, **kwargs)
+        return stock(*args, **kwargs)
     finally:
-        buckets.put_back(reduced, remembers=True)
+        gradients.put_back(reduced, remembers=True)
+
+
+def _parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _gradients_of(parameters: list[Any]) -> list[Any]:
+    return [parameter.grad for parameter in parameters if isinstance(parameter, DTensor)]

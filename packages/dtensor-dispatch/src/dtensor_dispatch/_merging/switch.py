@@ -29,7 +29,7 @@ _FOR_THE_LOOP = types.SimpleNamespace(
     way_back=readers.way_back_of_wrapping,
     wrapped=readers.join_wrapping,
     redistribute=boundary.redistribute,
-    drop_gather=gathers.drop,
+    before_collective=gathers.before_collective,
 )
 
 

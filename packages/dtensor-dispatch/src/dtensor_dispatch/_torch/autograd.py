@@ -14,6 +14,8 @@ assert_on_device: Any = torch._assert_async
 copy_each: Any = torch._foreach_copy_
 multiply_each: Any = torch._foreach_mul_
 divide_each: Any = torch._foreach_div_
+zero_each: Any = torch._foreach_zero_
+norm_of_each: Any = torch._foreach_norm
 BOUNDARY_FILE, LOSS_FILE = tensor_api.__file__, loss.__file__
 
 
@@ -32,5 +34,15 @@ def forward_hook_count(module: nn.Module) -> int:
     return len(module._forward_pre_hooks) + len(module._forward_hooks) + len(nn.modules.module._global_forward_hooks)
 
 
+def first_post_hook(optimizer: Any, hook: Any) -> Any:
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    return handle
+
+
 def sum_in_place(term: torch.Tensor, mesh: DeviceMesh, mesh_dim: int) -> None:
-    wait_tensor(collectives.all_reduce_.default(term, "sum", rules.group_name(mesh, mesh_dim)))
+    arguments = term, "sum", rules.group_name(mesh, mesh_dim)
+    if torch._C._len_torch_dispatch_stack():  # CommDebugMode does not know the op that works in place
+        term.copy_(wait_tensor(collectives.all_reduce.default(*arguments)))
+    else:
+        wait_tensor(collectives.all_reduce_.default(*arguments))

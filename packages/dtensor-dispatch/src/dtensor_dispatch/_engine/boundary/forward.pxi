@@ -215,7 +215,7 @@ cdef Unwrapped try_redistribute(value, mesh, placements, bint async_op, forward_
     if merges and plan.redistribution is not None:
         if not plan.redistribution.only_reduces:
             return None
-        call_python(merging.drop_gather, ())
+        call_python(merging.before_collective, (mesh,))
     redistribute_counters.count(HIT)
     profiled.enter("Redistribute")
     local = plan.run(source.own_local(), mesh, not async_op)

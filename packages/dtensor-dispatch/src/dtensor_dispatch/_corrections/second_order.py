@@ -1,0 +1,63 @@
+"""Backwards of the boundary that work below autograd, and so lose the graph that `create_graph` asks for."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _torch
+from .._patching.patches import Patches
+from .._torch import REPLICATE, DTensor, rules
+from . import agreement, kinds
+
+
+def install(patches: Patches) -> None:
+    """torch's nodes of `from_local` and `redistribute` are reached through `gradients.py`."""
+    patches.set(_torch.StockContext, "run_backward", _in_front_of(_torch.StockContext.run_backward, lambda one: one))
+    if not _torch.TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL:
+        node = _torch.node_class(_torch.ToTorchTensor)
+        patches.set(node, "apply", _in_front_of(node.apply, lambda one: (one, None)))
+
+
+def _in_front_of(stock: Callable[..., Any], as_result: Callable[[Any], Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def run(context: Any, grad: Any) -> Any:
+        result = in_graph(context, grad)
+        return stock(context, grad) if result is None else as_result(result)
+
+    return run
+
+
+def in_graph(context: Any, grad: Any) -> torch.Tensor | None:
+    """The gradient of the call's input, by calls that autograd records. None if torch's own backward will do."""
+    if not (torch.is_grad_enabled() and grad is not None and grad.requires_grad):
+        return None
+    wanted = getattr(context, "grad_placements", None)
+    if hasattr(context, "forward_input_placements"):
+        wanted = tuple(wanted or _reduced(context.forward_input_placements))
+        is_possible = all(new == old or not new.is_partial() for old, new in zip(grad.placements, wanted, strict=False))
+        if wanted != grad.placements and is_possible and _applies("from_local", grad.device_mesh):
+            return grad.redistribute(placements=wanted).to_local()  # type: ignore[no-any-return]
+    elif hasattr(context, "dtensor_spec"):
+        spec = context.dtensor_spec
+        if not _torch.TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL and _applies("to_local", spec.mesh):
+            _, stride = rules.global_shape_and_stride(grad, spec.mesh, spec.placements)
+            placements = wanted or _reduced(spec.placements)
+            return DTensor.from_local(grad, spec.mesh, placements, shape=spec.shape, stride=stride)
+    elif not _torch.REDISTRIBUTE_BACKWARD_IS_NESTED and _applies("redistribute", grad.device_mesh):
+        pairs = zip(grad.placements, context.current_spec.placements, strict=True)
+        wanted = [REPLICATE if source.is_partial() and not has.is_partial() else source for has, source in pairs]
+        sent = grad.redistribute(placements=wanted, async_op=context.async_op, forward_dtype=context.backward_dtype)
+        return sent.to(context.original_dtype)  # type: ignore[no-any-return]
+    return None
+
+
+def _reduced(placements: Any) -> list[Any]:
+    return [REPLICATE if placement.is_partial() else placement for placement in placements]
+
+
+def _applies(name: str, mesh: _torch.DeviceMesh) -> bool:
+    if is_on := agreement.is_on(kinds.Kind.LOST_GRAPH, mesh):
+        kinds.note(kinds.Kind.LOST_GRAPH, name)
+    return is_on

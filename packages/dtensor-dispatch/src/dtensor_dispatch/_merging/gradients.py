@@ -1,0 +1,152 @@
+"""Making partial gradients whole, for as long as something reads them.
+
+Afterwards each is partial again, in its own memory, with an equal term on every rank. So its aliases stay right, later
+gradients are added to it without communication, and the next reader can find the sum without any either.
+"""
+
+import collections
+import copy
+import math
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .. import _torch
+from .._corrections import facts
+from .._torch import DTensor, DTensorSpec, autograd, decisions, storages
+from . import buckets
+
+_Item = TypeVar("_Item")
+_UNTOUCHED = object()
+_UNSEEN_WRITE = (
+    "With merge_collectives, a local gradient was changed after clipping through `.data`, numpy or a collective. "
+    "Write to the tensor itself, or do so before clipping."
+)
+_LOST_WRITE = (
+    "With merge_collectives, a partial gradient was written to through an older alias while an optimizer's step held "
+    "its sum. Write to `parameter.grad` itself, or do so outside the step."
+)
+
+
+class _Reduction(NamedTuple):
+    spec: DTensorSpec  # of the result
+    mesh_dims: tuple[int, ...]
+    ranks: int
+
+
+class _EqualTerms(NamedTuple):
+    norm: torch.Tensor  # of this rank's term, to notice a write that autograd does not
+
+
+class Reduced(NamedTuple):
+    gradient: Callable[[], DTensor | None]  # the reader may drop it
+    partial: DTensorSpec
+    reduction: _Reduction
+    home: DTensor | None  # over its own memory, if others share that, and so must not see the sum
+
+
+# By a gradient's spec. The loop knows a spec by its address, so each step must get the same.
+_reductions: Any = WeakIdKeyDictionary()
+
+
+@torch.no_grad()
+def reduce(gradients: Iterable[Any], trusts_earlier: bool) -> list[Reduced]:
+    """With `trusts_earlier`, nothing is sent for those that were put back with `remembers`, and not changed since."""
+    found = [(one, way) for one in {id(one): one for one in gradients}.values() if (way := _reduction_of(one))]
+    # Parts of a flat buffer are left alone, since their owner reads and writes the buffer whenever it likes.
+    parts = collections.Counter(storages.state_of(gradient)[0] for gradient, _ in found)
+    found = [(gradient, way) for gradient, way in found if parts[storages.state_of(gradient)[0]] == 1]
+    known = [(gradient, way, facts.recall(gradient) if trusts_earlier else None) for gradient, way in found]
+    reduced = [_taken(gradient, way) for gradient, way in found]
+    for alike in _grouped(known, lambda one: (*_kind(*one[:2]), type(one[2]) is _EqualTerms)):
+        terms, (_, way, fact) = [_torch.local_of(gradient) for gradient, *_ in alike], alike[0]
+        if type(fact) is _EqualTerms:
+            now, then = torch.stack(autograd.norm_of_each(terms)), torch.stack([fact.norm for *_, fact in alike])
+            autograd.assert_on_device(now.isclose(then, equal_nan=True).all(), _UNSEEN_WRITE)
+            autograd.multiply_each(terms, way.ranks)
+        else:
+            buckets.sum_over(terms, way.spec.mesh, way.mesh_dims)
+    return reduced
+
+
+@torch.no_grad()
+def put_back(reduced: list[Reduced], remembers: bool) -> None:
+    held = [(gradient, one) for one in reduced if (gradient := one.gradient()) is not None]
+    held = [(gradient, one) for gradient, one in held if _is_same(_torch.spec_of(gradient), one.reduction.spec)]
+    if any(one.home is not None and facts.recall(one.home) is not _UNTOUCHED for _, one in held):
+        raise RuntimeError(_LOST_WRITE)
+    for gradient, one in held:
+        _take_home(gradient, one)
+    for alike in _grouped(held, lambda pair: _kind(pair[0], pair[1].reduction)):
+        sums, way = [_torch.local_of(gradient) for gradient, _ in alike], alike[0][1].reduction
+        if sums[0].dtype is torch.float16:  # whose small values a division would lose, so one rank keeps all
+            if any(way.spec.mesh.get_local_rank(dim) for dim in way.mesh_dims):
+                autograd.zero_each(sums)
+            continue
+        autograd.divide_each(sums, way.ranks)
+        for (gradient, _), norm in zip(alike, autograd.norm_of_each(sums), strict=True) if remembers else ():
+            facts.keep(gradient, _EqualTerms(norm))
+
+
+def _reduction_of(gradient: Any) -> _Reduction | None:
+    if type(gradient) is not DTensor or not any(placement.is_partial() for placement in gradient.placements):
+        return None
+    spec, local = _torch.spec_of(gradient), storages.without_async(_torch.local_of(gradient))
+    is_usual = type(local) is torch.Tensor and not (local.is_meta or local.is_sparse or local.is_inference())
+    if not is_usual or gradient.requires_grad or not gradient.is_floating_point() or 0 in gradient.stride():
+        return None
+    known = _reductions.get(spec)
+    if known is None or known[0] != (spec.placements, spec.tensor_meta):
+        known = _reductions[spec] = (spec.placements, spec.tensor_meta), _plan(spec)
+    return known[1]
+
+
+def _plan(spec: DTensorSpec) -> _Reduction | None:
+    mesh_dims = tuple(dim for dim, placement in enumerate(spec.placements) if placement.is_partial())
+    if any(spec.placements[dim] != _torch.Partial() for dim in mesh_dims) or spec.mesh.get_coordinate() is None:
+        return None
+    whole = copy.copy(spec)
+    whole.placements = tuple(_torch.REPLICATE if one.is_partial() else one for one in spec.placements)
+    return _Reduction(whole, mesh_dims, math.prod(map(spec.mesh.size, mesh_dims)))
+
+
+def _taken(gradient: DTensor, way: _Reduction) -> Reduced:
+    """Give it the spec of its sum, and memory in which that can be made."""
+    partial, home = _torch.spec_of(gradient), None
+    facts.forget(gradient)
+    if isinstance(_torch.local_of(gradient), _torch.AsyncCollectiveTensor):
+        decisions.set_contents(gradient, _torch.local_of(gradient).wait(), partial)
+    if storages.shares_memory(gradient):
+        facts.keep(home := decisions.wrap(_torch.local_of(gradient), partial), _UNTOUCHED)
+    local = _torch.local_of(gradient)
+    decisions.set_contents(gradient, local if home is None else local.clone(), way.spec)
+    return Reduced(weakref.ref(gradient), partial, way, home)
+
+
+def _take_home(gradient: DTensor, reduced: Reduced) -> None:
+    """Give it its old spec, and memory in which the sum can become a term."""
+    is_kept = storages.shares_memory(gradient)  # by the reader, as a sum
+    local = _torch.local_of(gradient)
+    if reduced.home is not None:
+        local = _torch.local_of(reduced.home).copy_(local)
+    elif is_kept:
+        local = local.clone()
+    decisions.set_contents(gradient, local, reduced.partial)
+
+
+def _kind(gradient: DTensor, way: _Reduction) -> tuple[Hashable, ...]:
+    return way.spec.mesh, way.mesh_dims, gradient.dtype, gradient.device
+
+
+def _grouped(items: list[_Item], key: Callable[[_Item], Hashable]) -> Iterable[list[_Item]]:
+    groups = collections.defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups.values()
+
+
+def _is_same(spec: DTensorSpec, other: DTensorSpec) -> bool:
+    return spec is other or spec == other
