@@ -59,7 +59,7 @@ def reduce(gradients: Iterable[Any], trusts_earlier: bool) -> list[Reduced]:
     # Parts of a flat buffer are left alone, since their owner reads and writes the buffer whenever it likes.
     parts = collections.Counter(storages.state_of(gradient)[0] for gradient, _ in found)
     found = [(gradient, way) for gradient, way in found if parts[storages.state_of(gradient)[0]] == 1]
-    known = [(gradient, way, facts.recall(gradient) if trusts_earlier else None) for gradient, way in found]
+    known: list[Any] = [(gradient, way, trusts_earlier and facts.recall(gradient)) for gradient, way in found]
     reduced = [_taken(gradient, way) for gradient, way in found]
     for alike in _grouped(known, lambda one: (*_kind(*one[:2]), type(one[2]) is _EqualTerms)):
         terms, (_, way, fact) = [_torch.local_of(gradient) for gradient, *_ in alike], alike[0]
@@ -101,7 +101,7 @@ def _reduction_of(gradient: Any) -> _Reduction | None:
     known = _reductions.get(spec)
     if known is None or known[0] != (spec.placements, spec.tensor_meta):
         known = _reductions[spec] = (spec.placements, spec.tensor_meta), _plan(spec)
-    return known[1]
+    return known[1]  # type: ignore[no-any-return]
 
 
 def _plan(spec: DTensorSpec) -> _Reduction | None:
