@@ -14,6 +14,7 @@ from cython.operator cimport dereference
 from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 from libc.string cimport memcmp, memcpy, memset
 from libcpp.algorithm cimport find, sort
+from libcpp.unordered_set cimport unordered_set
 from libcpp.utility cimport move, pair
 from libcpp.vector cimport vector
 

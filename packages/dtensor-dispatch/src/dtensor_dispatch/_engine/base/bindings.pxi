@@ -85,6 +85,10 @@ cdef object call_python(function, tuple arguments):
         set_eval_frame(callback)
 
 
+def call_without_dynamo(function, *arguments):
+    return call_python(function, arguments)
+
+
 cdef inline object new_record(kind, tuple fields):
     """A named tuple, without running its constructor, which is Python."""
     return tuple.__new__(kind, fields)

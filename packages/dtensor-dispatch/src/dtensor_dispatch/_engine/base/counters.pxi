@@ -137,8 +137,8 @@ def counted_as_fallback(str name, str reason, function, bint is_backward):
         if shim.current_call().depth == 1:  # inside a call of ours, that call says what became of it
             count_fallback(counters, reason)
         if is_backward:
-            return call_from(getattr(node, "users_place", None), function, (node, *arguments))
-        node.users_place = users_place()
+            return call_from(getattr(node, "users_spot", None), function, (node, *arguments))
+        node.users_spot = users_spot()
         return function(node, *arguments)
 
     return counted

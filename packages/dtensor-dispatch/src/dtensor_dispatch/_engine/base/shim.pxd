@@ -94,6 +94,12 @@ cdef extern from "shim/wrapper.h" namespace "shim" nogil:
     void reshape_wrapper(const Tensor&, const Tensor&, Ints, Ints) except +set_python_error
 
 
+cdef extern from "shim/frames.h" namespace "shim":
+    object code_in(object)
+    object frame_before(object)
+    int offset_in(object)
+
+
 cdef extern from "shim/memory.h" namespace "shim":
     bint reads_tensors(PyTypeObject*) except +set_python_error
     bint reads_dtypes() except +set_python_error

@@ -12,22 +12,27 @@ cdef object backward(kept, Tensor& given):
     one_call.enter()
     grad = share_to_send(call, shim.THPVariable_Wrap(move(given)))  # so that it is freed if a sum takes its place
     (&given)[0] = Tensor()
-    return None if grad is None else call_from(call.place, send_back, (call, grad, False))
+    return None if grad is None else wrapped(pass_back(call.plan, call.mesh, grad, call))
 
 
 cdef inline object share_to_send(BoundaryCall call, grad):
     return grad if call.readers is None else call_python(call.readers.pass_on, (call, grad))
 
 
-def send_back(BoundaryCall call not None, grad, bint is_early):
-    """If it is early, the collective is not waited for."""
-    return wrapped(pass_back(call.plan, call.mesh, grad, call, is_early))
-
-
 cdef inline object pass_back(BoundaryPlan forward, mesh, grad, BoundaryCall call=None, bint is_early=False):
-    """Both `grad` and the result may be Unwrapped. `call` is None if another node runs this one's backward."""
+    """Both `grad` and the result may be Unwrapped. `call` is None if another node runs this one's backward.
+
+    If it is early, the collective is not waited for.
+    """
     result = try_backward(forward, mesh, grad, call, is_early) if shim.switched_on else None
-    return call_python(stock_context(forward, mesh).run_backward, (wrapped(grad),)) if result is None else result
+    if result is not None:
+        return result
+    arguments = stock_context(forward, mesh).run_backward, wrapped(grad)
+    return call_from(None if call is None else call.spot, call_without_dynamo, arguments)
+
+
+def run_boundary_plan(BoundaryPlan plan not None, local, mesh, bint wait):
+    return plan.run(local, mesh, wait)
 
 
 cdef object stock_context(forward, mesh):
@@ -44,7 +49,8 @@ cdef int note_reduction(BoundaryCall call) except -1:
     cdef bint gathers = call.plan.direction == shim.REDISTRIBUTE
     cdef bint has_wrapped = gathers and wrapping is not None and wrapping.plan.direction == shim.FROM_LOCAL
     cdef shim.Edge source = (wrapping if has_wrapped else call).node.next_edge(0)
-    return note_reduced_source((shim.node_address(source), source.input_nr, call.plan.serial), 1 + gathers)
+    cdef uint64_t digest = shim.node_address(source) + source.input_nr + (<uint64_t>call.plan.serial << 47)
+    return note_reduced_source(digest, 1 + gathers)
 
 
 cdef object try_backward(BoundaryPlan forward, mesh, grad, BoundaryCall made_by, bint is_early):
@@ -82,10 +88,12 @@ cdef object try_backward(BoundaryPlan forward, mesh, grad, BoundaryCall made_by,
         return count_fallback(counters, EXPLICIT_ONLY)
 
     counters.count(HIT)
-    if merging is None and made_by is not None and plan.redistribution is not None and plan.redistribution.reduces:
-        note_reduction(made_by)
-    if forward.direction != shim.TO_LOCAL:
-        local = plan.run(local, mesh, not (forward.async_op or is_early))
+    if made_by is not None and plan.redistribution is not None:
+        if merging is None and plan.redistribution.reduces:
+            note_reduction(made_by)
+        local = call_from(made_by.spot, run_boundary_plan, (plan, local, mesh, not (forward.async_op or is_early)))
+    elif forward.direction != shim.TO_LOCAL:
+        local = plan.run(local, mesh, not forward.async_op)
     elif TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL:
         local = view_of(local)
     return local if plan.output is None else result_of(plan.output, local, mesh)

@@ -7,7 +7,7 @@ cdef class BoundaryCall:
     cdef shim.BoundaryNode* node  # null once that is freed
     cdef BoundaryPlan plan
     cdef object mesh
-    cdef tuple place  # in the user's code
+    cdef Spot spot  # in the user's code
     # With merged collectives. _merging/readers.py sets the first two, as it does on a node of torch's.
     cdef public object readers
     cdef public bint feeds_one_linear
@@ -20,7 +20,7 @@ cdef class BoundaryCall:
 
 cdef shim.PendingNode add_boundary_node(BoundaryPlan plan, shim.Edge edge, mesh) except *:
     cdef BoundaryCall call = BoundaryCall.__new__(BoundaryCall)
-    call.plan, call.mesh, call.place = plan, mesh, None if plan.direction == shim.TO_LOCAL else users_place()
+    call.plan, call.mesh, call.spot = plan, mesh, None if plan.direction == shim.TO_LOCAL else users_spot()
     cdef shim.PendingNode node = shim.boundary_node(plan.direction, edge, call, &call.node)
     if merging is not None and plan.direction == shim.FROM_LOCAL:
         if plan.way_back is None:

@@ -3,9 +3,9 @@
 cdef enum:
     FRAMES_TO_OPTIMIZER = 12
 
-cdef dict traffic = {}  # by kind, the call's name, the user's place, and whether it was in a backward
+cdef dict traffic = {}  # by kind, the call's name, the user's line, and whether it was in a backward
 cdef int64_t mergeable = 0
-cdef set reduced_sources = set()  # whose gradient the boundary has reduced in the backward `reducing_backward`
+cdef unordered_set[int64_t] reduced_sources  # hashes of those whose gradient `reducing_backward` has reduced
 cdef int reducing_backward = -1
 cdef uint64_t nodes_at_last_step = -1
 
@@ -13,18 +13,32 @@ cdef uint64_t nodes_at_last_step = -1
 @cython.final
 cdef class Sent:
     cdef readonly int64_t count, bytes
+    cdef object kind
+    cdef PyObject* counters  # of the call, or null
+    cdef bint is_backward
 
 
 cdef int count_sent(PyObject* kind, int64_t size) except -1:
     cdef shim.CurrentCall* call = shim.current_call()
-    name = (<Counters>call.counters).name if call.depth and call.served != UNCOUNTED else None
-    key = <object>kind, name, users_place(), shim.current_backward() >= 0
-    cdef Sent sent = traffic.get(key)
-    if sent is None:
-        sent = traffic[key] = Sent.__new__(Sent)
+    cdef PyObject* counters = call.counters if call.depth and call.served != UNCOUNTED else NULL
+    cdef Sent sent = sent_from(users_spot(), <object>kind, counters, shim.current_backward() >= 0)
     sent.count += 1
     sent.bytes += size
     return 0
+
+
+cdef inline Sent sent_from(Spot spot, kind, PyObject* counters, bint is_backward):
+    cdef Sent sent
+    if spot is not None and spot.sent is not None:
+        for sent in spot.sent:
+            if sent.kind is kind and sent.counters == counters and sent.is_backward == is_backward:
+                return sent
+    name, line = (<Counters>counters).name if counters else None, None if spot is None else spot.line
+    sent = traffic.setdefault((kind, name, line, is_backward), Sent.__new__(Sent))
+    sent.kind, sent.counters, sent.is_backward = kind, counters, is_backward
+    if spot is not None and sent not in (spot.sent or ()):
+        spot.sent = [*(spot.sent or ()), sent]
+    return sent
 
 
 def count_collective(str kind, int64_t size):
@@ -41,17 +55,18 @@ def reset_traffic():
     global mergeable
     mergeable = 0
     traffic.clear()
+    for spot in filter(None, spots):
+        (<Spot>spot).sent = None
 
 
-cdef int note_reduced_source(tuple source, int collectives) except -1:
+cdef int note_reduced_source(int64_t source, int collectives) except -1:
     """Merged, only the first reader of a tensor would have made these."""
     global mergeable, reducing_backward
     if reducing_backward != shim.current_backward():
         reducing_backward = shim.current_backward()
         reduced_sources.clear()
-    if source in reduced_sources:
+    if not reduced_sources.insert(source).second:
         mergeable += collectives
-    reduced_sources.add(source)
     return 0
 
 

@@ -71,7 +71,7 @@ cdef class BackwardRun:
         if sends_early:
             play_sending_early(self.history, known, self.values, self.meshes)
         elif tape.redistributes:
-            call_from(self.history.place, self.play, (tape,))
+            call_from(self.history.spot, self.play, (tape,))
         else:
             tape.play(self.values, self.meshes)
         for i in range(results.size()):
@@ -109,18 +109,14 @@ cdef class BackwardRun:
             recording.add_inputs([take_input(given) for given in (*grads.values(), *saved.values())])
             recording.start()
         try:
-            arguments = derivative, grads, saved, self.history.needed_edges()
-            found = call_from(self.history.place, apply_derivative, arguments)
+            arguments = composite_planner.apply_derivative, derivative, grads, saved, self.history.needed_edges()
+            found = call_from(self.history.spot, call_without_dynamo, arguments)
         finally:
             if recording is not None:
                 recording.stop()
         for i in range(results.size()):
             results[i] = shim.checked_tensor(found[i])
         return 0
-
-
-def apply_derivative(*arguments):
-    return call_python(composite_planner.apply_derivative, arguments)
 
 
 cdef int composite_backward(kept, vector[Tensor]& grads, vector[Tensor]& results) except -1:

@@ -13,7 +13,7 @@ cdef class History:
     cdef list meshes  # of the inputs
     cdef int start  # the value whose gradient the node is given
     cdef bint has_saved
-    cdef tuple place  # in the user's code
+    cdef Spot spot  # in the user's code
     cdef int input_edge  # with merged collectives, one that leads to a boundary call that nothing else uses; or -1
     cdef list later_plans  # of the boundary calls that this value then went through
     cdef tuple successors  # the Histories that it hands its gradient to if they run, the last one first
@@ -36,7 +36,7 @@ cdef class History:
         """Of a node that runs before this one."""
         self.expect_gradients()
         cdef History other = new_history(self.plan, self.meshes, start)
-        other.successors, other.place = (*self.successors, self), self.place
+        other.successors, other.spot = (*self.successors, self), self.spot
         return other
 
     cdef inline int expect_gradients(self) except -1:
@@ -85,7 +85,7 @@ cdef int add_node(History history, list inputs, vector[Tensor]& values, Unwrappe
     for i in range(plan.edges.size()):
         edges.push_back((<Unwrapped>inputs[plan.edges[i]]).edge())
     result.node = fusing.composite_node(move(edges), fusing.next_sequence_nr(), history, &history.node)
-    result.later_plans, history.has_saved, history.place = history.later_plans, True, users_place()
+    result.later_plans, history.has_saved, history.spot = history.later_plans, True, users_spot()
     if merging is not None:
         history.input_edge = edge_to_own_input(history, inputs[0])
     for i in range(plan.saved.size()):

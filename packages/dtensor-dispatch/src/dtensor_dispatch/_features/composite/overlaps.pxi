@@ -70,7 +70,7 @@ cdef int play_sending_early(History history, BackwardTape known, vector[Tensor]&
     play_half(halves.first, values)
     sent = share_to_send(call, wrapped(known.tape.take(value, values, meshes)))
     if sent is not None:
-        sent = call_from(call.place, send_back, (call, sent, True))
+        sent = wrapped(pass_back(call.plan, call.mesh, sent, call, True))
     if call.sent_early is None:
         call.sent_early = {}
     call.sent_early[shim.current_backward()] = sent
