@@ -25,6 +25,7 @@ from cases import SUITES, Case, Work, sharded
 
 ROUNDS = 5
 ROUND_SECONDS = 0.05
+GLOO_ROUND_SECONDS = 0.7  # waiting for a peer varies far more
 FEWEST_CALLS = 4
 GPU_CALLS = 5
 ESTIMATED = ("transformers", "torchtitan", "optimizers", "steps", "steps on gloo")
@@ -57,9 +58,11 @@ def warm_time(work: Work) -> float:
     gc.collect()  # or the garbage of planning is collected during a warm call
     if torch.cuda.is_initialized():
         return seconds(work, GPU_CALLS)
-    # Ranks must make the same number of calls.
-    calls = 2 if dist.get_backend() == "gloo" else max(FEWEST_CALLS, int(ROUND_SECONDS / seconds(work, 1)))
-    return seconds(work, calls)
+    if dist.get_backend() != "gloo":
+        return seconds(work, max(FEWEST_CALLS, int(ROUND_SECONDS / seconds(work, 1))))
+    calls = [max(2, int(GLOO_ROUND_SECONDS / seconds(work, 1)))]
+    dist.broadcast_object_list(calls)  # ranks must make the same number
+    return seconds(work, calls[0])
 
 
 def measure(case: Case) -> dict[str, float]:
