@@ -228,7 +228,7 @@ def sanitize(session: nox.Session) -> None:
     libraries = [subprocess.getoutput(f"g++ -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
     settings |= {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
     session.run("python", "-m", "dtensor_dispatch", "build", env=settings)
-    folders = [f"tests/dispatch/{name}" for name in ("engine", "features", "patching")]
+    folders = [f"tests/dispatch/{name}" for name in ("engine", "features", "patching")] + ["tests/merging"]
     slow = "not million and not every_kind and not test_fsdp and not test_pruning and not test_changed_torch"
     session.run("pytest", *IN_PARALLEL, "--capture=sys", "-k", slow, *folders, *session.posargs, env=settings)
 

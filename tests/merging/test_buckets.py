@@ -196,6 +196,46 @@ def test_a_flat_buffer_is_left_alone_and_another_lost_write_is_an_error(mesh):
 
 
 @on_ranks(2)
+def test_a_step_that_calls_another_is_reduced_once_and_put_back(mesh):
+    class Passing(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    class EverySecond(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters := list(parameters), {})
+            self.inner, self.calls = torch.optim.SGD(parameters), 0
+
+        def step(self, closure):
+            self.calls += 1
+            return self.inner.step(closure) if self.calls % 2 else closure()
+
+    merge(mesh)
+    x = torch.randn(4, 5, dtype=torch.float64)
+    for make, count in ((EverySecond, 2), (Passing, 4)):  # the first makes an SGD, whose step then has hooks too
+        both = sides(mesh, make)
+        with sending(count, mesh):
+            for (model, optimizer), batch in list(zip(both, (spread(x, mesh, Shard(0)), x), strict=True)) * 4:
+                optimizer.step(lambda model=model, batch=batch: model(batch).square().sum().backward())
+        assert all(one.grad.placements == (Partial(),) for one in both[0][0].parameters())
+        assert_alike(both[0][0], both[1][0])
+
+
+@on_ranks(2)
+def test_under_inference_mode_with_an_alias_on_one_rank(mesh):
+    merge(mesh)
+    (ours, optimizer), (plain, reference) = sides(mesh, torch.optim.SGD)
+    aliases = []
+    for _ in range(2):
+        backward(mesh, ours, plain)
+        aliases += [ours[0].bias.grad.detach()] * mesh.get_rank()
+        with torch.inference_mode():
+            clip_grad_norm_(ours.parameters(), 0.1), clip_grad_norm_(plain.parameters(), 0.1)
+            optimizer.step(), reference.step()
+        assert_alike(ours, plain)
+
+
+@on_ranks(2)
 def test_an_unseen_write_after_clipping_is_an_error(mesh):
     merge(mesh)
     (ours, optimizer), (plain, _) = sides(mesh, torch.optim.SGD)

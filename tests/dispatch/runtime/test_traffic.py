@@ -5,12 +5,15 @@ import io
 import json
 import traceback
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
 
 import dtensor_dispatch
+from support.dtensors import RELEASE
 from support.merging import WIDTH, Pair, sending, sent_so_far
 from support.ranks import on_ranks
 from support.training import import_benchmark
@@ -118,3 +121,15 @@ def test_no_saving_is_claimed_unless_something_was_served(mesh):
     assert reported(json=True)["estimated_seconds_saved"] == 0 and "no time was saved" in reported()
     x.sin()
     assert reported(json=True)["estimated_seconds_saved"] > 0 and "a rough estimate" in reported()
+
+
+@pytest.mark.skipif(RELEASE not in ((2, 13), (2, 16)), reason="FSDP2's stand-ins are for other releases")
+@on_ranks(2)
+def test_the_work_of_fsdp2_counts_as_served(mesh):
+    dtensor_dispatch.enable(strict=True)
+    model = fully_shard(nn.Linear(4, 4), mesh=mesh)
+    dtensor_dispatch.reset_stats()
+    model(torch.ones(2, 4))
+    facts = reported(json=True)
+    assert facts["estimated_seconds_saved"] > 0 < facts["fsdp_calls"]
+    assert f"{facts['fsdp_calls']} calls of FSDP2's were served" in reported()

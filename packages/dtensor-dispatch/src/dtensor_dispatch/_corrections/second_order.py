@@ -37,8 +37,11 @@ def in_graph(context: Any, grad: Any) -> torch.Tensor | None:
     if hasattr(context, "forward_input_placements"):
         wanted = tuple(wanted or _reduced(context.forward_input_placements))
         is_possible = all(new == old or not new.is_partial() for old, new in zip(grad.placements, wanted, strict=False))
-        if wanted != grad.placements and is_possible and _applies("from_local", grad.device_mesh):
-            return grad.redistribute(placements=wanted).to_local()  # type: ignore[no-any-return]
+        # Each term of a sum gets the whole gradient, so what comes back for that is a term of its own.
+        pairs = zip(context.forward_input_placements, wanted, strict=False)
+        terms = tuple(given if given == _torch.Partial() and new.is_replicate() else new for given, new in pairs)
+        if not wanted == terms == grad.placements and is_possible and _applies("from_local", grad.device_mesh):
+            return grad.redistribute(placements=wanted).to_local(grad_placements=terms)  # type: ignore[no-any-return]
     elif hasattr(context, "dtensor_spec"):
         spec = context.dtensor_spec
         if not _torch.TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL and _applies("to_local", spec.mesh):

@@ -21,13 +21,14 @@ from . import buckets
 
 _Item = TypeVar("_Item")
 _UNTOUCHED = object()
+_NORM_ROUNDING = 1e-4  # on a GPU, which kernel takes a norm depends on the others in its list
 _UNSEEN_WRITE = (
     "With merge_collectives, a local gradient was changed after clipping through `.data`, numpy or a collective. "
     "Write to the tensor itself, or do so before clipping."
 )
 _LOST_WRITE = (
     "With merge_collectives, a partial gradient was written to through an older alias while an optimizer's step held "
-    "its sum. Write to `parameter.grad` itself, or do so outside the step."
+    "its sum, as one that raises does until the next. Write to `parameter.grad` itself."
 )
 
 
@@ -52,6 +53,7 @@ class Reduced(NamedTuple):
 _reductions: Any = WeakIdKeyDictionary()
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def reduce(gradients: Iterable[Any], trusts_earlier: bool) -> list[Reduced]:
     """With `trusts_earlier`, nothing is sent for those that were put back with `remembers`, and not changed since."""
@@ -60,18 +62,23 @@ def reduce(gradients: Iterable[Any], trusts_earlier: bool) -> list[Reduced]:
     parts = collections.Counter(storages.state_of(gradient)[0] for gradient, _ in found)
     found = [(gradient, way) for gradient, way in found if parts[storages.state_of(gradient)[0]] == 1]
     known: list[Any] = [(gradient, way, trusts_earlier and facts.recall(gradient)) for gradient, way in found]
-    reduced = [_taken(gradient, way) for gradient, way in found]
+    reduced = []
     for alike in _grouped(known, lambda one: (*_kind(*one[:2]), type(one[2]) is _EqualTerms)):
-        terms, (_, way, fact) = [_torch.local_of(gradient) for gradient, *_ in alike], alike[0]
+        _, way, fact = alike[0]
         if type(fact) is _EqualTerms:
-            now, then = torch.stack(autograd.norm_of_each(terms)), torch.stack([fact.norm for *_, fact in alike])
-            autograd.assert_on_device(now.isclose(then, equal_nan=True).all(), _UNSEEN_WRITE)
+            now = torch.stack(autograd.norm_of_each([_torch.local_of(gradient) for gradient, *_ in alike]))
+            then = torch.stack([fact.norm for *_, fact in alike])
+            autograd.assert_on_device(now.isclose(then, rtol=_NORM_ROUNDING, equal_nan=True).all(), _UNSEEN_WRITE)
+        reduced += [_taken(*one[:2]) for one in alike]
+        terms = [_torch.local_of(gradient) for gradient, *_ in alike]
+        if type(fact) is _EqualTerms:
             autograd.multiply_each(terms, way.ranks)
         else:
             buckets.sum_over(terms, way.spec.mesh, way.mesh_dims)
     return reduced
 
 
+@torch.inference_mode(False)  # in which a gradient's new memory could not take the next backward
 @torch.no_grad()
 def put_back(reduced: list[Reduced], remembers: bool) -> None:
     held = [(gradient, one) for one in reduced if (gradient := one.gradient()) is not None]

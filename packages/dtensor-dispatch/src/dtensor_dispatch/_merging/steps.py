@@ -2,12 +2,12 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._corrections import hooks
 from .._patching.fingerprint import places
@@ -24,11 +24,11 @@ class _Step:
 
     def __init__(self, optimizer: Any) -> None:
         self._reduced: list[gradients.Reduced] = []
-        self._handles = optimizer.register_step_pre_hook(self._begin), autograd.first_post_hook(optimizer, self._finish)
+        self._handles = autograd.innermost_hooks(optimizer, self._begin, self._finish)
 
-    def end(self, remembers: bool = False) -> None:
-        for handle in self._handles:
-            handle.remove()
+    def end(self, remembers: bool) -> None:
+        while self._handles:
+            self._handles.pop().remove()
         self._finish(remembers=remembers)
 
     @hidden_from_dynamo
@@ -46,7 +46,8 @@ class _Step:
         gradients.put_back(reduced, remembers)
 
     def _reduce(self, optimizer: Any) -> None:
-        self._reduced = gradients.reduce(_gradients_of(_parameters_of(optimizer)), trusts_earlier=True)
+        if self._handles:  # else an inner step has taken over
+            self._reduced += gradients.reduce(_gradients_of(_parameters_of(optimizer)), trusts_earlier=True)
 
     def _reducing_after(self, closure: Callable[..., Any], optimizer: Any) -> Callable[..., Any]:
         @functools.wraps(closure)
@@ -59,11 +60,15 @@ class _Step:
         return call
 
 
-_running: Any = WeakIdKeyDictionary()  # by optimizer
+class _Running(threading.local):
+    step: _Step | None = None
+
+
+_running = _Running()
 
 
 def install(patches: Patches) -> None:
-    patches.on_undo(_end_all)
+    patches.on_undo(_after_step)
     patches.on_undo(register_optimizer_step_pre_hook(_before_step).remove)
     patches.on_undo(register_optimizer_step_post_hook(_after_step).remove)
     # Only the last trusts an earlier reduction, which might otherwise be that of a step that was skipped.
@@ -75,21 +80,22 @@ def install(patches: Patches) -> None:
 def _before_step(optimizer: Any, *_: Any) -> None:
     if torch.compiler.is_compiling():
         return
-    if (earlier := _running.pop(optimizer, None)) is not None:  # it has raised, or is calling that of its base class
-        earlier.end(remembers=True)
-    if any(isinstance(parameter, DTensor) for parameter in _parameters_of(optimizer)):
-        _running[optimizer] = _Step(optimizer)
+    _end_step(remembers=True)  # one that has raised, or that is calling this one
+    is_wrapper = any(isinstance(value, torch.optim.Optimizer) for value in vars(optimizer).values())  # it may not step
+    if not is_wrapper and any(isinstance(parameter, DTensor) for parameter in _parameters_of(optimizer)):
+        _running.step = _Step(optimizer)
 
 
 @hidden_from_dynamo
-def _after_step(optimizer: Any, *_: Any) -> None:
-    if not torch.compiler.is_compiling() and (step := _running.pop(optimizer, None)) is not None:
-        step.end()
+def _after_step(*_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _end_step(remembers=False)
 
 
-def _end_all() -> None:
-    for optimizer in list(_running):
-        _after_step(optimizer)
+def _end_step(remembers: bool) -> None:
+    step, _running.step = _running.step, None
+    if step is not None:
+        step.end(remembers)
 
 
 def _clipping(name: str, trusts_earlier: bool, stock: Callable[..., Any], _: int, args: Any, kwargs: Any) -> Any:

@@ -111,7 +111,8 @@ def _measure(step: Callable[[], object], count: int) -> tuple[float, float | Non
 def _wait_for_device() -> None:
     import torch
 
-    if torch.accelerator.is_available():
+    module = torch.get_device_module() if torch.accelerator.is_available() else None
+    if module is not None and getattr(module, "is_initialized", lambda: True)():  # a job on the CPU must not start it
         torch.accelerator.synchronize()
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor.parallel import loss
+from torch.optim import Optimizer
 
 from . import DeviceMesh, collectives, rules, tensor_api, wait_tensor
 
@@ -34,10 +35,11 @@ def forward_hook_count(module: nn.Module) -> int:
     return len(module._forward_pre_hooks) + len(module._forward_hooks) + len(nn.modules.module._global_forward_hooks)
 
 
-def first_post_hook(optimizer: Any, hook: Any) -> Any:
-    handle = optimizer.register_step_post_hook(hook)
-    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
-    return handle
+def innermost_hooks(optimizer: Any, before: Any, after: Any) -> list[Any]:
+    """By the methods of the base class, since a subclass may pass hooks on to another optimizer."""
+    handles = [Optimizer.register_step_pre_hook(optimizer, before), Optimizer.register_step_post_hook(optimizer, after)]
+    optimizer._optimizer_step_post_hooks.move_to_end(handles[1].id, last=False)
+    return handles
 
 
 def sum_in_place(term: torch.Tensor, mesh: DeviceMesh, mesh_dim: int) -> None:

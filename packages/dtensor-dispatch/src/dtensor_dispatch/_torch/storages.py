@@ -77,7 +77,7 @@ def state_of(tensor: DTensor) -> tuple[int, int, int]:
     if type(local) is not torch.Tensor:
         local = without_async(local)
     address = local.untyped_storage()._cdata
-    return (address, 0, 0) if local.is_inference() else (address, tensor._version, local._version)
+    return address, version_of(tensor), version_of(local)
 
 
 def shares_memory(tensor: DTensor) -> bool:
