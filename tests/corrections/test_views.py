@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map
 import aot_glue
 import dtensor_dispatch
 from dtensor_dispatch._corrections import boxes, copies
-from support.dtensors import collectives, declined, on_stock, replayed
+from support.dtensors import RELEASE, collectives, declined, on_stock, replayed
 from support.ranks import on_ranks
 from support.truth import difference, spread
 from support.values import COLUMNS, ROWS, SUM, WHOLE, grid
@@ -179,6 +179,10 @@ def test_a_graph_may_hold_what_it_writes_to(mesh):
         assert not difference((rows, x[1:]), (grid(4, 2)[1:] - steps, grid(4, 2)[1:] * 2**steps))
 
 
+needs_batch_norm = pytest.mark.skipif(RELEASE < (2, 12), reason="it has no rule for batch norm")
+
+
+@needs_batch_norm
 @pytest.mark.parametrize("layout", [COLUMNS, ROWS], ids=str)
 @pytest.mark.parametrize("native", [True, False], ids=["loop", "torch's path"])
 @on_ranks(2)
@@ -198,6 +202,7 @@ def test_running_statistics_and_their_views_see_each_others_updates(mesh, native
         assert not difference(program(*ours), program(*plain))
 
 
+@needs_batch_norm
 @on_ranks(2)
 def test_plain_running_statistics_are_updated_under_implicit_replication(mesh):
     dtensor_dispatch.enable(strict=True)
@@ -208,6 +213,7 @@ def test_plain_running_statistics_are_updated_under_implicit_replication(mesh):
         assert not difference((result, ours), (normalise_batch(grid(3, 4), *plain), plain))
 
 
+@pytest.mark.skipif(RELEASE < (2, 13), reason="Dynamo leaves this batch norm out of the graph")
 @on_ranks(2)
 def test_a_graphs_running_statistics_reach_their_views(mesh):
     dtensor_dispatch.enable(strict=True)

@@ -73,7 +73,8 @@ def test_it_says_how_many_merging_would_save(mesh):
     llama = import_benchmark("transformers_llama")
     modules = [Pair(mesh, sequence).ours for sequence in (False, True)]
     training = llama.Training(llama.tensor_parallel(mesh))
-    for step in (lambda: layers(modules[0]), lambda: layers(modules[1]), replicated, training):
+    is_replayed = RELEASE > (2, 11)  # there a correction runs the clipping, and its saving is not counted
+    for step in (lambda: layers(modules[0]), lambda: layers(modules[1]), *[replicated] * is_replayed, training):
         dtensor_dispatch.enable(strict=True, merge_collectives=False)
         dtensor_dispatch.reset_stats()
         step(), step()

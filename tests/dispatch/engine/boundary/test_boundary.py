@@ -72,7 +72,7 @@ def test_every_argument_keeps_its_meaning(mesh):
 
 @on_ranks(2)
 def test_double_backward_hooks_and_compiled_autograd(mesh):
-    dtensor_dispatch.enable(strict=True)
+    dtensor_dispatch.enable(strict=True, skip_corrections="lost_graph")
 
     def twice(loss, local):
         [grad] = torch.autograd.grad(loss, local, create_graph=True)

@@ -43,7 +43,12 @@ FEATURES = [
         *places(f"{_FRAMES}:DisableContext", "__init__ __call__"),
     ),
     stand_in(
-        "finding a hook", contexts.unwrapped, f"{_DECORATORS}:innermost_fn", f"{_FRAMES}:_static_getattr", only="2.16"
+        "finding a hook",
+        contexts.unwrapped,
+        f"{_DECORATORS}:innermost_fn",
+        f"{_FRAMES}:_static_getattr",
+        only="2.16",
+        is_counted=False,
     ),
     stand_in(
         "a state's type checks", contexts.no_type_checks, f"{_STATES}:_spmd_no_typecheck", _TYPE_CHECKER, only="2.16"

@@ -11,11 +11,11 @@ cdef extern from "ATen/record_function.h":
 cdef class StandIn:
     cdef object ours, stock
     cdef Watch watch
-    cdef bint skips_ops
+    cdef bint skips_ops, is_counted
     cdef public Py_ssize_t served
 
-    def __cinit__(self, ours, stock, Watch watch not None, bint skips_ops):
-        self.ours, self.stock, self.watch, self.skips_ops = ours, stock, watch, skips_ops
+    def __cinit__(self, ours, stock, Watch watch not None, bint skips_ops, bint is_counted):
+        self.ours, self.stock, self.watch, self.skips_ops, self.is_counted = ours, stock, watch, skips_ops, is_counted
 
     def call(self, tuple args not None, dict kwargs not None):
         global stand_in_calls
@@ -23,7 +23,7 @@ cdef class StandIn:
             result = PyObject_Call(self.ours, args, kwargs)
             if result is not NotImplemented:
                 self.served += 1
-                stand_in_calls += 1
+                stand_in_calls += self.is_counted
                 return result
         return PyObject_Call(self.stock, args, kwargs)
 

@@ -25,10 +25,12 @@ def stand_in(
     skips_ops: bool = False,
     op: str = "",
     only: str = "",
+    is_counted: bool = True,
 ) -> Feature:
     """With `skips_ops`, it leaves out an op or a range that a profiler or a mode would see.
 
-    `op` is the `fsdp::` op whose kernel it stands for, and `only` a release, if the other does not need it.
+    `op` is the `fsdp::` op whose kernel it stands for, and `only` a release, if the other does not need it. One that
+    others call too is not counted as FSDP2's work.
     """
 
     def install(patches: Patches) -> None:
@@ -38,7 +40,7 @@ def stand_in(
             patches.wrap(place, functools.partial(in_front_of, patches.native))
 
     def in_front_of(native: Any, stock: Any) -> Any:
-        installed[name] = native.StandIn(ours, stock, feature.watch, skips_ops or bool(op))
+        installed[name] = native.StandIn(ours, stock, feature.watch, skips_ops or bool(op), is_counted)
         call = installed[name].call
 
         def choose(*args: Any, **kwargs: Any) -> Any:
