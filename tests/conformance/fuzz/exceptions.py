@@ -135,8 +135,10 @@ def _sends_write_back(case, ours, number):
 
 def _writes_what_stock_cannot_read(case, ours, number):
     bases = {case.plain.memory[name] for name in case.lines[number].written}
-    reads = [n for n in case.plain.reads if case.plain.memory[case.lines[n].names[0]] in bases]
-    return any(n in case.stock.reads and not case.stock.has_value(n) and ours.is_right(n, case.plain) for n in reads)
+    failed = [n for n in case.stock.reads if not case.stock.has_value(n)] + [case.stock.length] * bool(case.stock.error)
+    uses_base = any(case.plain.memory[name] in bases for n in failed if n > number for name in case.lines[n].names)
+    is_lookup = any("embedding(" in line.text and line.names[0] in bases for line in case.lines)
+    return uses_base and is_lookup and not ours.error
 
 
 def _indexes_to_sharded_copy(case, number):
@@ -214,7 +216,7 @@ EXCUSES = {
     "stock loses the tensor": Excuse(
         (Harm.SENDS_MORE,),
         _writes_what_stock_cannot_read,
-        "A write to a view of a lookup reaches its base. On stock, reading that base afterwards raises.",
+        "A write to a view of a lookup reaches its base. On stock, using that base afterwards raises.",
     ),
     "stock is right by chance": Excuse(
         (Harm.SENDS_MORE, Harm.DIFFERS, Harm.RAISES),
