@@ -46,8 +46,10 @@ def test_merged_layers_send_less_and_need_no_more_memory(device, mesh, layout, c
     column, row = ColwiseParallel(input_layouts=layout), RowwiseParallel(output_layouts=layout)
     parallelize_module(model, mesh, {"*.gate": column, "*.up": column, "*.down": row}, src_data_rank=None)
     stock, ours = both_ways(device, mesh, run)
-    whole_input = 2 * 64 * 32 * 4 * mesh.size()  # whose gradient waits, where stock's checkpoint has freed all else
-    assert ours.peak <= stock.peak + whole_input * (checkpoints and layout.is_shard())
+    # A whole gradient waits for the last reader, where stock holds a shard. That shows once a checkpoint has freed
+    # stock's other gathers, and since `silu` between the readers needs three times its input here.
+    waiting = 2 * 64 * 32 * 4 * (mesh.size() - 1)
+    assert ours.peak <= stock.peak + waiting * (checkpoints and layout.is_shard())
 
 
 @on_device

@@ -134,3 +134,11 @@ def test_the_work_of_fsdp2_counts_as_served(mesh):
     facts = reported(json=True)
     assert facts["estimated_seconds_saved"] > 0 < facts["fsdp_calls"]
     assert f"{facts['fsdp_calls']} calls of FSDP2's were served" in reported()
+
+
+@on_ranks(2)
+def test_the_check_of_from_local_is_counted(mesh):
+    dtensor_dispatch.enable(strict=True)
+    with sending(3, mesh):
+        _, line = DTensor.from_local(torch.ones(3), mesh, [Replicate()], run_check=True), this_line()
+    assert rows() == {("all_gather", False, line, 2, 0), ("broadcast", False, line, 1, 12)}

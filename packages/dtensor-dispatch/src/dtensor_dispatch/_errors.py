@@ -1,7 +1,9 @@
 import contextlib
+import os
 from collections.abc import Iterator
 
 PACKAGE = str(__package__)  # under whatever name it is vendored
+FOLDER = os.path.join(os.path.dirname(__file__), "")
 MOVE_CACHE = "Set DTENSOR_DISPATCH_CACHE_DIR to a folder with room, that you can write to and run programs from."
 
 

@@ -16,11 +16,12 @@ def keep(tensor: DTensor, fact: object) -> None:
     by_address[state[0]] = weakref.ref(tensor, functools.partial(_drop, state[0])), state, fact
 
 
-def recall(tensor: Any) -> Any:
+def recall(tensor: Any, if_written: object = None) -> Any:
+    """`if_written` is for a write that was no DTensor op, and which other ranks may therefore not have made."""
     if type(tensor) is not DTensor or (kept := by_address.get((now := state_of(tensor))[0])) is None:
         return None
     reference, state, fact = kept
-    return fact if reference() is tensor and state == now else None
+    return None if reference() is not tensor else fact if state == now else if_written
 
 
 def forget(tensor: DTensor) -> None:

@@ -35,7 +35,7 @@ def in_graph(context: Any, grad: Any) -> torch.Tensor | None:
         return None
     wanted = getattr(context, "grad_placements", None)
     if hasattr(context, "forward_input_placements"):
-        wanted = tuple(wanted or _reduced(context.forward_input_placements))
+        wanted = tuple(wanted or _torch.without_partials(context.forward_input_placements))
         is_possible = all(new == old or not new.is_partial() for old, new in zip(grad.placements, wanted, strict=False))
         # Each term of a sum gets the whole gradient, so what comes back for that is a term of its own.
         pairs = zip(context.forward_input_placements, wanted, strict=False)
@@ -46,7 +46,7 @@ def in_graph(context: Any, grad: Any) -> torch.Tensor | None:
         spec = context.dtensor_spec
         if not _torch.TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL and _applies("to_local", spec.mesh):
             _, stride = rules.global_shape_and_stride(grad, spec.mesh, spec.placements)
-            placements = wanted or _reduced(spec.placements)
+            placements = wanted or _torch.without_partials(spec.placements)
             return DTensor.from_local(grad, spec.mesh, placements, shape=spec.shape, stride=stride)
     elif not _torch.REDISTRIBUTE_BACKWARD_IS_NESTED and _applies("redistribute", grad.device_mesh):
         pairs = zip(grad.placements, context.current_spec.placements, strict=True)
@@ -54,10 +54,6 @@ def in_graph(context: Any, grad: Any) -> torch.Tensor | None:
         sent = grad.redistribute(placements=wanted, async_op=context.async_op, forward_dtype=context.backward_dtype)
         return sent.to(context.original_dtype)  # type: ignore[no-any-return]
     return None
-
-
-def _reduced(placements: Any) -> list[Any]:
-    return [REPLICATE if placement.is_partial() else placement for placement in placements]
 
 
 def _applies(name: str, mesh: _torch.DeviceMesh) -> bool:

@@ -67,6 +67,7 @@ include "boundary/inputs.pxi"
 include "boundary/under_modes.pxi"
 include "boundary/plans.pxi"
 include "boundary/nodes.pxi"
+include "boundary/sums.pxi"
 include "boundary/forward.pxi"
 include "boundary/backward.pxi"
 

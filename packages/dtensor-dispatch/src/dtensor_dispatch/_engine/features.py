@@ -102,7 +102,10 @@ COUNTING = Feature(
     "counts of torch's boundary", boundary.count_stock_calls, also="`__init__` and `apply` of its autograd nodes"
 )
 TRAFFIC = Feature(
-    "counts of collectives", counting.install, wraps=counting.DIRECT, also="The kernels of the functional collectives"
+    "counts of collectives",
+    counting.install,
+    wraps=(*counting.DIRECT, counting.COMPARING_SHAPES, counting.MAKING_A_TRACKER),
+    also="The kernels of the functional collectives",
 )
 
 FEATURES = [OPS, SHAPES, STEPS, ASYNC_TENSORS, FROM_LOCAL, TO_LOCAL, REDISTRIBUTE, FULL_TENSOR, COUNTING, TRAFFIC]

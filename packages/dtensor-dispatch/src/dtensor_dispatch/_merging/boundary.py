@@ -8,17 +8,13 @@ import torch
 
 from .. import _torch
 from .._patching.patches import Patches
-from .._torch import DTensor, autograd, decisions
+from .._torch import DTensor, decisions, merging
 from .._torch.frames import hidden_from_dynamo
 from . import gathers, layers, readers
 
 
 class _Thread(threading.local):
     is_redistributing = False  # the loop may pass a call on to torch, which must not show it a second time
-
-
-class Native:
-    call_behind: Callable[[DTensor], Any] = staticmethod(lambda tensor: None)  # the loop's, once there is one
 
 
 _thread = _Thread()
@@ -38,7 +34,7 @@ def _wrap_on_stock(stock: Callable[..., DTensor], *arguments: Any) -> DTensor:
     node: Any = result.grad_fn
     if node is not None and not decisions.is_tracing() and (way := readers.way_back_of_wrapping(node, result.shape)):
         source, number = node.next_functions[0]
-        readers.join_wrapping(node, source, number, way, result.device_mesh)
+        readers.join(node, source, number, way, result.device_mesh)
     return result
 
 
@@ -58,21 +54,23 @@ def _merged(source: DTensor, placements: Any, options: Any, run: Callable[[Any],
     # What a tracer or the planner calls, another rank may not. Nor does a replay of `loss_parallel` call anything.
     if not changes or decisions.is_tracing() or source.is_meta:
         return run(placements)
-    if (frame := layers.caller()) is not None and frame.f_code.co_filename == autograd.LOSS_FILE:
+    if (frame := layers.caller()) is not None and frame.f_code.co_filename == merging.LOSS_FILE:
         return run(placements)
-    layer = layers.layer_of(frame)
+    layer, group = layers.layer_of(frame), None
+    is_recorded = source.requires_grad and torch.is_grad_enabled()
+    if is_recorded and not all(old.is_partial() for old, _ in changes) and (layer or _may_wait(source, options)):
+        has_wrapped = layer is not None and not isinstance(layer.given, DTensor)
+        maker, number = merging.edge_of(source)
+        maker, number = maker.next_functions[0] if has_wrapped else (maker, number)
+        group = readers.readers_of(maker, number, (has_wrapped, before, source.shape), source.device_mesh)
     if layer is not None and all(new.is_replicate() for _, new in changes):
         result = gathers.gathered(layer, source, placements, run)
     else:
         is_local = all(old.is_replicate() for old, _ in changes)
         gathers.drop() if is_local else gathers.before_collective(source.device_mesh)
         result = run(placements)
-    node: Any = result.grad_fn
-    if node is not None and not all(old.is_partial() for old, _ in changes) and (layer or _may_wait(source, options)):
-        reader, edge = Native.call_behind(result) or node, node.next_functions[0]
-        has_wrapped = layer is not None and not isinstance(layer.given, DTensor)
-        maker, number = edge[0].next_functions[0] if has_wrapped else edge
-        readers.join(reader, maker, number, (has_wrapped, before, source.shape), source.device_mesh)
+    if group is not None and result.grad_fn is not None:
+        group.add(reader := readers.Native.call_behind(result) or result.grad_fn)
         reader.feeds_one_linear = layer is not None and layer.is_linear
     return result
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from .. import _torch
-from .._torch import autograd
+from .._torch import merging
 from . import choice
 
 
@@ -29,13 +29,13 @@ def _buckets(terms: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
 
 
 def _sum(terms: list[torch.Tensor], mesh: _torch.DeviceMesh, mesh_dims: tuple[int, ...]) -> None:
-    is_flat = len(terms) == 1 and terms[0].is_contiguous()
+    if len(terms) == 1 and terms[0].is_contiguous():
+        for mesh_dim in mesh_dims:
+            merging.sum_in_place(terms[0].view(-1), mesh, mesh_dim)
+        return
     sizes = [term.numel() for term in terms]
-    flat = terms[0].view(-1) if is_flat else terms[0].new_empty(sum(sizes))
+    flat = terms[0].new_empty(sum(sizes))
     pieces = [piece.view(term.shape) for piece, term in zip(flat.split(sizes), terms, strict=True)]
-    if not is_flat:
-        autograd.copy_each(pieces, terms)
-    for mesh_dim in mesh_dims:
-        autograd.sum_in_place(flat, mesh, mesh_dim)
-    if not is_flat:
-        autograd.copy_each(terms, pieces)
+    merging.copy_each(pieces, terms)
+    _sum([flat], mesh, mesh_dims)
+    merging.copy_each(terms, pieces)

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _torch
-from .._torch import DTensor, autograd, decisions, storages
+from .._torch import DTensor, decisions, merging, storages
 from .._torch.frames import hidden_from_dynamo
-from . import choice
+from . import choice, interruptions
 from .layers import Layer
 
 _UNSEEN_WRITE = (
@@ -27,6 +27,7 @@ _UNSEEN_WRITE = (
 
 class _Gather(NamedTuple):
     given: Callable[[], torch.Tensor | None]  # the layers' input
+    version: int  # of that
     conditions: Hashable
     modules: "weakref.WeakSet[torch.nn.Module]"  # that have read it. One that comes again has begun another step.
     own_bytes: torch.Tensor  # this rank's part, as it was
@@ -53,9 +54,9 @@ def before_collective(mesh: _torch.DeviceMesh) -> None:
 
 def gathered(layer: Layer, source: DTensor, placements: Any, redistribute: Callable[[Any], DTensor]) -> DTensor:
     conditions = _conditions(layer, source, placements)
-    if conditions is not None and _can_share(layer, conditions):
+    if conditions is not None and _can_share(layer, conditions, source.device_mesh):
         [gather] = _latest.gathers
-        autograd.assert_on_device(_bytes_of(source).eq(gather.own_bytes).all(), _UNSEEN_WRITE)
+        merging.assert_on_device(_bytes_of(source).eq(gather.own_bytes).all(), _UNSEEN_WRITE)
         gather.modules.add(layer.module)
         result = redistribute(source.placements)  # which sends nothing, and has the gather's backward
         decisions.set_contents(result, _for(layer, gather.local), copy.copy(gather.spec))
@@ -64,30 +65,33 @@ def gathered(layer: Layer, source: DTensor, placements: Any, redistribute: Calla
     result = redistribute(placements)
     if conditions is not None:
         given = weakref.ref(layer.given, functools.partial(_clear, _latest.gathers))
+        version = storages.version_of(layer.given)
         data = _bytes_of(source).clone(), _for(layer, _torch.local_of(result)), copy.copy(_torch.spec_of(result))
-        _latest.gathers.append(_Gather(given, conditions, weakref.WeakSet([layer.module]), *data))
+        _latest.gathers.append(_Gather(given, version, conditions, weakref.WeakSet([layer.module]), *data))
     return result
 
 
-def _can_share(layer: Layer, conditions: Hashable) -> bool:
-    return any(
-        one.given() is layer.given and one.conditions == conditions and layer.module not in one.modules
-        for one in _latest.gathers
-    )
+def _can_share(layer: Layer, conditions: Hashable, mesh: _torch.DeviceMesh) -> bool:
+    for one in _latest.gathers:
+        if one.given() is layer.given and one.conditions == conditions and layer.module not in one.modules:
+            if one.version == storages.version_of(layer.given):
+                return True
+            interruptions.require_of_all(interruptions.INPUT_WRITE, mesh, range(mesh.ndim))
+    return False
 
 
 def _conditions(layer: Layer, source: DTensor, placements: Any) -> Hashable:
     """What must be the same for two layers to share. None if this one shares with none."""
-    local, hook = storages.without_async(_torch.local_of(source)), autograd.saving_hook()
+    local, hook = storages.without_async(_torch.local_of(source)), merging.saving_hook()
     # A backward needs more memory than one gather, but without one, keeping a large gather would raise the peak.
-    is_affordable = autograd.is_training() or source.numel() * source.element_size() <= choice.BUCKET_BYTES
+    is_affordable = merging.is_training() or source.numel() * source.element_size() <= choice.BUCKET_BYTES
     if not is_affordable or type(local) not in storages.PLAIN or layer.given.is_inference() or local.is_inference():
         return None
     if hook is not None and not type(hook).__weakrefoffset__:
         return None
     # A checkpointed region must make the same calls when it runs again, so it shares only within itself.
     region = hook and weakref.ref(hook)
-    return region, storages.version_of(layer.given), _torch.spec_of(source), tuple(placements)
+    return region, _torch.spec_of(source), tuple(placements)
 
 
 def _for(layer: Layer, local: torch.Tensor) -> torch.Tensor:

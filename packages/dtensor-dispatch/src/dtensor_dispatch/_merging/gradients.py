@@ -16,11 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch
 from .._corrections import facts
-from .._torch import DTensor, DTensorSpec, autograd, decisions, storages
-from . import buckets
+from .._torch import DTensor, DTensorSpec, decisions, merging, storages
+from . import buckets, interruptions
 
 _Item = TypeVar("_Item")
-_UNTOUCHED = object()
+_UNTOUCHED, _WRITTEN = object(), object()
 _NORM_ROUNDING = 1e-4  # on a GPU, which kernel takes a norm depends on the others in its list
 _UNSEEN_WRITE = (
     "With merge_collectives, a local gradient was changed after clipping through `.data`, numpy or a collective. "
@@ -42,6 +42,12 @@ class _EqualTerms(NamedTuple):
     norm: torch.Tensor  # of this rank's term, to notice a write that autograd does not
 
 
+class _Pending(NamedTuple):
+    gradient: DTensor
+    reduction: _Reduction
+    norm: torch.Tensor | None  # if its terms are known to be equal
+
+
 class Reduced(NamedTuple):
     gradient: Callable[[], DTensor | None]  # the reader may drop it
     partial: DTensorSpec
@@ -60,22 +66,29 @@ def reduce(gradients: Iterable[Any], trusts_earlier: bool) -> list[Reduced]:
     found = [(one, way) for one in {id(one): one for one in gradients}.values() if (way := _reduction_of(one))]
     # Parts of a flat buffer are left alone, since their owner reads and writes the buffer whenever it likes.
     parts = collections.Counter(storages.state_of(gradient)[0] for gradient, _ in found)
-    found = [(gradient, way) for gradient, way in found if parts[storages.state_of(gradient)[0]] == 1]
-    known: list[Any] = [(gradient, way, trusts_earlier and facts.recall(gradient)) for gradient, way in found]
+    pending = [
+        _Pending(gradient, way, _earlier_norm(gradient, way) if trusts_earlier else None)
+        for gradient, way in found
+        if parts[storages.state_of(gradient)[0]] == 1
+    ]
     reduced = []
-    for alike in _grouped(known, lambda one: (*_kind(*one[:2]), type(one[2]) is _EqualTerms)):
-        _, way, fact = alike[0]
-        if type(fact) is _EqualTerms:
-            now = torch.stack(autograd.norm_of_each([_torch.local_of(gradient) for gradient, *_ in alike]))
-            then = torch.stack([fact.norm for *_, fact in alike])
-            autograd.assert_on_device(now.isclose(then, rtol=_NORM_ROUNDING, equal_nan=True).all(), _UNSEEN_WRITE)
-        reduced += [_taken(*one[:2]) for one in alike]
-        terms = [_torch.local_of(gradient) for gradient, *_ in alike]
-        if type(fact) is _EqualTerms:
-            autograd.multiply_each(terms, way.ranks)
-        else:
-            buckets.sum_over(terms, way.spec.mesh, way.mesh_dims)
+    for alike in _grouped(pending, lambda one: (*_kind(one.gradient, one.reduction), one.norm is None)):
+        way, norms = alike[0].reduction, [one.norm for one in alike if one.norm is not None]
+        if norms:
+            now = torch.stack(merging.norm_of_each([_torch.local_of(one.gradient) for one in alike]))
+            is_unchanged = now.isclose(torch.stack(norms), rtol=_NORM_ROUNDING, equal_nan=True)
+            merging.assert_on_device(is_unchanged.all(), _UNSEEN_WRITE)
+        reduced += [_taken(one.gradient, one.reduction) for one in alike]
+        terms = [_torch.local_of(one.gradient) for one in alike]
+        merging.multiply_each(terms, way.ranks) if norms else buckets.sum_over(terms, way.spec.mesh, way.mesh_dims)
     return reduced
+
+
+def _earlier_norm(gradient: DTensor, way: _Reduction) -> torch.Tensor | None:
+    fact = facts.recall(gradient, _WRITTEN)
+    if fact is _WRITTEN:
+        interruptions.require_of_all(interruptions.GRADIENT_WRITE, way.spec.mesh, way.mesh_dims)
+    return fact.norm if type(fact) is _EqualTerms else None
 
 
 @torch.inference_mode(False)  # in which a gradient's new memory could not take the next backward
@@ -91,10 +104,10 @@ def put_back(reduced: list[Reduced], remembers: bool) -> None:
         sums, way = [_torch.local_of(gradient) for gradient, _ in alike], alike[0][1].reduction
         if sums[0].dtype is torch.float16:  # whose small values a division would lose, so one rank keeps all
             if any(way.spec.mesh.get_local_rank(dim) for dim in way.mesh_dims):
-                autograd.zero_each(sums)
+                merging.zero_each(sums)
             continue
-        autograd.divide_each(sums, way.ranks)
-        for (gradient, _), norm in zip(alike, autograd.norm_of_each(sums), strict=True) if remembers else ():
+        merging.divide_each(sums, way.ranks)
+        for (gradient, _), norm in zip(alike, merging.norm_of_each(sums), strict=True) if remembers else ():
             facts.keep(gradient, _EqualTerms(norm))
 
 
@@ -116,7 +129,7 @@ def _plan(spec: DTensorSpec) -> _Reduction | None:
     if any(spec.placements[dim] != _torch.Partial() for dim in mesh_dims) or spec.mesh.get_coordinate() is None:
         return None
     whole = copy.copy(spec)
-    whole.placements = tuple(_torch.REPLICATE if one.is_partial() else one for one in spec.placements)
+    whole.placements = _torch.without_partials(spec.placements)
     return _Reduction(whole, mesh_dims, math.prod(map(spec.mesh.size, mesh_dims)))
 
 

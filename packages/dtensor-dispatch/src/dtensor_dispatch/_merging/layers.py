@@ -4,16 +4,16 @@ What such a hook wraps is seen by nobody before the hook redistributes it, and w
 """
 
 import inspect
-import os
 from types import FrameType
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from .._torch import autograd
+from .._errors import FOLDER
+from .._torch import merging
 
-_IN_BETWEEN = os.path.dirname(os.path.dirname(__file__)) + os.sep, autograd.BOUNDARY_FILE
+_IN_BETWEEN = FOLDER, merging.BOUNDARY_FILE
 # By a hook's name: the package that it is in, and the names of its module and of that's arguments.
 _INPUT_HOOKS = {
     "_prepare_input_fn": ("torch.distributed.tensor.parallel.", "mod", "inputs"),
@@ -46,4 +46,10 @@ def layer_of(frame: FrameType | None) -> Layer | None:
         return None
     has_own_forward = "forward" in vars(module) and package != "transformers."  # whose hook is such a forward
     is_linear = type(module).forward is nn.Linear.forward and not has_own_forward
-    return Layer(module, arguments[0], is_linear and autograd.forward_hook_count(module) <= _HOOKS_OF_A_STYLE)
+    return Layer(module, arguments[0], is_linear and merging.forward_hook_count(module) <= _HOOKS_OF_A_STYLE)
+
+
+def feeds_one_linear() -> bool:
+    """Of the boundary call that is being made."""
+    layer = layer_of(caller())
+    return layer is not None and layer.is_linear

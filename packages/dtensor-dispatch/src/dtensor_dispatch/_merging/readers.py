@@ -6,54 +6,94 @@ what a rank has freed. A write gives the tensor another node, and with it other 
 """
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from .. import _torch
-from .._torch import autograd, decisions, storages
+from .._torch import decisions, merging, storages
 from .._torch.frames import hidden_from_dynamo
-from . import choice, gathers, layers
+from . import choice, gathers, interruptions
 
 _SUM = _torch.Partial()
+
+
+class Native:
+    """The loop's functions, once there is one. Each gives None for what it cannot do."""
+
+    call_behind: Callable[[Any], Any] = staticmethod(lambda tensor: None)
+    added_terms: Callable[[Any, Any], Any] = staticmethod(lambda kept, grad: None)
 
 
 class Readers:
     """Its readers own it. Each is the `ctx` of one of torch's nodes, or the BoundaryCall of one of ours."""
 
+    __slots__ = ("__weakref__", "_members", "_waiting", "pending_since")
+
     def __init__(self) -> None:
-        self.members: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._members: list[Callable[[], Any]] = []
         self._waiting: dict[int, tuple[int, Any]] = {}  # by backward: how many are still to run, and the sum so far
+        self.pending_since: int | None = None  # until one runs, the backward in which the last was made, or -1
+
+    def add(self, reader: Any) -> None:
+        if len(self._members).bit_count() == 1:  # a weight may be read for ever, so the dead are dropped now and then
+            self._members = [member for member in self._members if member() is not None]
+        self._members.append(weakref.ref(reader))
+        reader.readers, self.pending_since = self, merging.current_backward()
 
     @hidden_from_dynamo
     def pass_on(self, reader: Any, grad: Any) -> Any:
         """The gradient that this reader's node is to send, or None."""
         gathers.drop()  # a checkpoint may have stopped running its region before the next redistribution
-        backward = autograd.current_backward()
+        backward, self.pending_since = merging.current_backward(), None
         if backward in self._waiting:
             others, kept = self._waiting.pop(backward)
         elif backward >= 0 and choice.is_on():
-            others, kept = sum(one is not reader and _is_scheduled(one) for one in self.members), None
+            others, kept = len([one for one in self._members if one() is not reader and _is_scheduled(one())]), None
         else:
             return grad
+        total = Native.added_terms(kept, grad) if others or kept is not None else None
         if not others:
-            return _added(kept, grad)
-        if _is_partial_sum(grad):
-            choice.agree(grad.device_mesh)
-            kept, grad = _own_wrapper(grad) if kept is None else _added(kept, grad), None
-        self._waiting[backward] = others - 1, kept
-        return grad
+            return _added(kept, grad) if total is None else total
+        if total is None and _is_partial_sum(grad):
+            total = _own_wrapper(grad) if kept is None else _added(kept, grad)
+        if kept is None and total is not None:
+            choice.agree(total.device_mesh)
+        self._waiting[backward] = others - 1, kept if total is None else total
+        return grad if total is None else None
 
 
 def join(reader: Any, source: Any, result: int, way_back: Hashable, mesh: _torch.DeviceMesh) -> None:
-    """The tensor is that `result` of the node `source`. Readers with equal `way_back` have the same backward."""
-    key = choice.OPTION, result, way_back, mesh
-    known = source.metadata.get(key)
+    readers_of(source, result, way_back, mesh).add(reader)
+
+
+def readers_of(source: Any, result: int, way_back: Hashable, mesh: _torch.DeviceMesh) -> Readers:
+    """The tensor is that `result` of the node `source`. Readers with equal `way_back` have the same backward.
+
+    A module's backward hook is to see the gradient from its own readers, so those behind one keep to themselves.
+    """
+    hook = None
+    if type(source) is merging.BackwardHookNode:
+        interruptions.announce(interruptions.HOOK, mesh)
+        hook = merging.number_of(source)
+        while type(source) is merging.BackwardHookNode:
+            source, result = source.next_functions[result]
+    by_hook = source.metadata.setdefault((choice.OPTION, result, way_back, mesh), {})
+    known = by_hook.get(hook)
     if (readers := known and known()) is None:
-        source.metadata[key] = weakref.ref(readers := Readers())
-    readers.members.add(reader)
-    reader.readers = readers
+        by_hook[hook] = weakref.ref(readers := Readers())
+    if len(by_hook) > 1 and _are_kept_apart(by_hook, readers):
+        interruptions.require_of_all(interruptions.HOOK, mesh, range(mesh.ndim))
+    return readers
+
+
+def _are_kept_apart(by_hook: dict[int | None, Any], these: Readers) -> bool:
+    """From others of this forward. Those of an earlier step, or of a checkpoint's first run, do not count."""
+    others = {hook: known() for hook, known in by_hook.items()}
+    for hook in [hook for hook, one in others.items() if one is None]:
+        del by_hook[hook]
+    return any(one and one is not these and one.pending_since == merging.current_backward() for one in others.values())
 
 
 def way_back_of_wrapping(context: Any, shape: Sequence[int]) -> str:
@@ -63,14 +103,10 @@ def way_back_of_wrapping(context: Any, shape: Sequence[int]) -> str:
     return repr((*context.forward_input_placements, *wanted, *shape)) if is_reduced else ""
 
 
-def join_wrapping(reader: Any, source: Any, result: int, way_back: str, mesh: _torch.DeviceMesh) -> None:
-    join(reader, source, result, way_back, mesh)
-    layer = layers.layer_of(layers.caller())
-    reader.feeds_one_linear = layer is not None and layer.is_linear
-
-
 def _is_scheduled(reader: Any) -> bool:
-    return bool(reader.is_scheduled() if hasattr(reader, "is_scheduled") else autograd.will_run(reader))
+    if reader is None:
+        return False
+    return bool(reader.is_scheduled() if hasattr(reader, "is_scheduled") else merging.will_run(reader))
 
 
 def _is_partial_sum(grad: Any) -> bool:

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from .._corrections import hooks
 from .._patching.fingerprint import places
 from .._patching.patches import Patches
-from .._torch import DTensor, autograd
+from .._torch import DTensor, merging
 from .._torch.frames import hidden_from_dynamo
 from . import gradients
 
@@ -24,7 +24,7 @@ class _Step:
 
     def __init__(self, optimizer: Any) -> None:
         self._reduced: list[gradients.Reduced] = []
-        self._handles = autograd.innermost_hooks(optimizer, self._begin, self._finish)
+        self._handles = merging.innermost_hooks(optimizer, self._begin, self._finish)
 
     def end(self, remembers: bool) -> None:
         while self._handles:

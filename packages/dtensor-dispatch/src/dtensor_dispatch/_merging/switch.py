@@ -9,7 +9,7 @@ from .._patching.feature import Feature
 from .._patching.installer import Installer
 from .._patching.patches import Patches
 from .._torch import decisions
-from . import boundary, choice, gathers, readers, steps
+from . import boundary, choice, gathers, interruptions, layers, readers, steps
 
 
 def _install(patches: Patches) -> None:
@@ -27,7 +27,8 @@ MERGING = Feature(
 _installer = Installer([MERGING])
 _FOR_THE_LOOP = types.SimpleNamespace(
     way_back=readers.way_back_of_wrapping,
-    wrapped=readers.join_wrapping,
+    join=readers.join,
+    feeds_one_linear=layers.feeds_one_linear,
     redistribute=boundary.redistribute,
     before_collective=gathers.before_collective,
 )
@@ -39,8 +40,9 @@ def choose(merges: bool, native: Any) -> None:
         _installer.apply() if merges else _installer.undo()
         gathers.drop()
         choice.agreed.clear()
+        interruptions.known.clear()
         lru.clear_all()  # ranks compare their choices when an op is next decided
         decisions.clear_torchs_caches()
     if native is not None:
-        boundary.Native.call_behind = native.call_behind
+        readers.Native.call_behind, readers.Native.added_terms = native.call_behind, native.added_terms
         native.switch_merging(_FOR_THE_LOOP if choice.is_on() else None)

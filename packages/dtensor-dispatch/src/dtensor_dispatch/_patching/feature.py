@@ -1,18 +1,15 @@
 """A feature: one thing that we do in torch's stead, with all of torch that it depends on."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .._errors import PACKAGE
+from .._errors import FOLDER, PACKAGE
 from . import fingerprint
 from .patches import Patches
 
 if TYPE_CHECKING:
     from .._engine._native import Watch
-
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass(eq=False)
@@ -64,4 +61,4 @@ def _is_ours(function: Any) -> bool:
     """A compiled function has our globals. One of torch's whose code we have swapped has our file."""
     module = str(getattr(function, "__globals__", {}).get("__name__"))
     filename = str(getattr(getattr(function, "__code__", None), "co_filename", ""))
-    return module.startswith(f"{PACKAGE}.") or filename.startswith(_OUR_FOLDER)
+    return module.startswith(f"{PACKAGE}.") or filename.startswith(FOLDER)

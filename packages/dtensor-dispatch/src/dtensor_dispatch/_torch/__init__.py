@@ -214,3 +214,8 @@ def sending_ops() -> Iterator[tuple[Op, str]]:
 def collectives_so_far() -> int:
     """Of every process group that this rank is in."""
     return sum(group._get_sequence_number_for_group() for group in c10d._world.pg_map)  # type: ignore[attr-defined]
+
+
+def without_partials(placements: Any) -> tuple[Any, ...]:
+    """Those of the tensor once it is reduced, and so of its gradient."""
+    return tuple(REPLICATE if placement.is_partial() else placement for placement in placements)

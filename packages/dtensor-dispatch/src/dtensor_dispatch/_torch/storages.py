@@ -76,8 +76,7 @@ def state_of(tensor: DTensor) -> tuple[int, int, int]:
     local: Any = tensor._local_tensor
     if type(local) is not torch.Tensor:
         local = without_async(local)
-    address = local.untyped_storage()._cdata
-    return address, version_of(tensor), version_of(local)
+    return address_of(local.untyped_storage()), version_of(tensor), version_of(local)
 
 
 def shares_memory(tensor: DTensor) -> bool:

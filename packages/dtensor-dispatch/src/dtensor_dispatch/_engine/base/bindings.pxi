@@ -11,7 +11,7 @@ cdef dict dispatcher_attributes, redistribution_globals
 cdef const Op* wait_op
 cdef bint TO_LOCAL_MARKS_PARAMETERS, TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL, REDISTRIBUTE_BACKWARD_IS_NESTED
 cdef bint DYNAMO_GUARDS_ON_DESCRIPTORS
-cdef object Spec, CoreStridedShard, CORE_PARTIALS, local_shape
+cdef object Spec, CoreStridedShard, CORE_PARTIALS, CORE_SUM, local_shape
 # These are by the address of a storage, and nearly always empty.
 cdef dict view_copies, view_bases
 cdef dict known_values  # see _corrections/facts.py
@@ -58,9 +58,9 @@ cdef int bind_torch(names) except -1:
 
 
 cdef int bind_core(core) except -1:
-    global Spec, CoreStridedShard, CORE_PARTIALS, local_shape
+    global Spec, CoreStridedShard, CORE_PARTIALS, CORE_SUM, local_shape
     CORE_PARTIALS = core.Partial, core.Opaque  # the opaque ones that are planned for are a norm's and a mask's
-    Spec, CoreStridedShard, local_shape = core.Spec, core.StridedShard, core.local_shape
+    Spec, CoreStridedShard, CORE_SUM, local_shape = core.Spec, core.StridedShard, core.Partial(), core.local_shape
     return 0
 
 

@@ -54,8 +54,8 @@ cdef object users_line():
 cdef bint is_called_from(tuple filenames, int most_frames) except -1:
     cdef PyObject* innermost = current_frame()
     frame = None if innermost == NULL else <object>innermost
-    while frame is not None and most_frames > 0 and frame.f_code.co_filename not in filenames:
-        frame, most_frames = frame.f_back, most_frames - 1
+    while frame is not None and most_frames > 0 and shim.code_in(frame).co_filename not in filenames:
+        frame, most_frames = shim.frame_before(frame), most_frames - 1
     return frame is not None and most_frames > 0
 
 

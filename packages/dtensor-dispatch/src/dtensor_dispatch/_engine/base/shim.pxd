@@ -89,6 +89,7 @@ cdef extern from "shim/wrapper.h" namespace "shim" nogil:
     bint is_dense(const Tensor&)
     int64_t version_of(const Tensor&) except +set_python_error
     size_t storage_address(const Tensor&)
+    bint is_only_holder(PyObject*, Py_ssize_t) except +set_python_error
     void shorten_attribute_lookups(bint)
     object new_wrapper(PyTypeObject*, const Tensor&, Ints, Ints, const Tensor*, const Tensor*) except +set_python_error
     void reshape_wrapper(const Tensor&, const Tensor&, Ints, Ints) except +set_python_error

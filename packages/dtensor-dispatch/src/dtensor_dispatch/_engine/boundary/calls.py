@@ -198,7 +198,7 @@ def _without_negative_dims(placements: Placements, ndim: int) -> tuple[Any, ...]
 
 
 def _for_gradient(placements: Placements, chosen: tuple[Any, ...] | None) -> tuple[Any, ...]:
-    return tuple(_torch.REPLICATE if p.is_partial() else p for p in placements) if chosen is None else chosen
+    return _torch.without_partials(placements) if chosen is None else chosen
 
 
 def _cast(spec: Spec, dtype: torch.dtype | None) -> Spec:

@@ -23,7 +23,7 @@ def from_local(
         wanted = None if grad_placements is UNSET else grad_placements
         made = try_from_local(local_tensor, device_mesh, placements, shape, stride, wanted)
     if made is not None:
-        return made.wrap()
+        return made.wrap() if merging is None else noting_its_layer(made.wrap())
     given = {} if grad_placements is UNSET else {"grad_placements": grad_placements}
     return torch_names.stock_boundary["from_local"](
         local_tensor, device_mesh, placements, run_check=run_check, shape=shape, stride=stride, **given

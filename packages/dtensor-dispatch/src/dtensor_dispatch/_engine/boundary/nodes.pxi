@@ -8,7 +8,7 @@ cdef class BoundaryCall:
     cdef BoundaryPlan plan
     cdef object mesh
     cdef Spot spot  # in the user's code
-    # With merged collectives. _merging/readers.py sets the first two, as it does on a node of torch's.
+    # With merged collectives. _merging/ sets the first two, as it does on a node of torch's.
     cdef public object readers
     cdef public bint feeds_one_linear
     cdef dict sent_early  # by the id of a backward, what the node is to return
@@ -26,7 +26,7 @@ cdef shim.PendingNode add_boundary_node(BoundaryPlan plan, shim.Edge edge, mesh)
         if plan.way_back is None:
             plan.way_back = call_python(merging.way_back, (stock_context(plan, mesh), plan.output.spec.shape))
         if plan.way_back:
-            call_python(merging.wrapped, (call, shim.node_object(edge), edge.input_nr, plan.way_back, mesh))
+            call_python(merging.join, (call, shim.node_object(edge), edge.input_nr, plan.way_back, mesh))
     return node
 
 
@@ -43,6 +43,14 @@ cdef inline shim.PendingNode node_after(Unwrapped source, shim.Direction directi
         return add_boundary_node(plan, source.edge(), mesh)
     source.later_plans.append(plan)
     return source.node
+
+
+cdef object noting_its_layer(dtensor):
+    """For what Python has called `from_local` for. Our own layers never wrap their input."""
+    cdef BoundaryCall call = call_behind(dtensor)
+    if call is not None and call.readers is not None:
+        call.feeds_one_linear = call_python(merging.feeds_one_linear, ())
+    return dtensor
 
 
 def call_behind(tensor):

@@ -75,6 +75,13 @@ inline size_t storage_address(const at::Tensor& tensor) {
   return tensor.has_storage() ? reinterpret_cast<size_t>(tensor.storage().unsafeGetStorageImpl()) : 0;
 }
 
+// Whether the tensor may be written to unseen, if the caller knows of this many references to its Python object.
+inline bool is_only_holder(PyObject* object, Py_ssize_t references) {
+  const at::Tensor& tensor = tensor_of(object);
+  return Py_REFCNT(object) == references && tensor.use_count() == 1 && tensor.has_storage() &&
+         tensor.storage().use_count() == 1 && tensor.is_contiguous();
+}
+
 inline bool has_tangent(const at::Tensor& tensor) {
   const torch::autograd::AutogradMeta* meta = torch::autograd::impl::get_autograd_meta(tensor);
   return meta && (meta->fw_grad_ || tensor.is_view()) && tensor._fw_grad(0).defined();

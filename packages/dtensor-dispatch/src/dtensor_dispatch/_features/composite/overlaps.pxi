@@ -6,15 +6,15 @@
 @cython.final
 cdef class Halves:
     """A backward's tape, as what leads to one of its results, and the rest."""
-    cdef Program first, rest
+    cdef Tape first, rest
 
     def __cinit__(self, Program whole not None, int value):
         cdef vector[char] is_needed = vector[char](whole.value_count)
         cdef vector[char] is_first = vector[char](whole.instructions.size())
         cdef vector[int] kept = whole.results
-        cdef Program half
+        cdef Tape half
         cdef Py_ssize_t i
-        self.first, self.rest, is_needed[value] = Program(), Program(), True
+        self.first, self.rest, is_needed[value] = Tape(), Tape(), True
         for i in reversed(range(<Py_ssize_t>whole.instructions.size())):
             for result in whole.instructions[i].results:
                 is_first[i] |= result >= 0 and is_needed[result]
@@ -67,17 +67,11 @@ cdef int play_sending_early(History history, BackwardTape known, vector[Tensor]&
     cdef BoundaryCall call = <BoundaryCall>shim.boundary_call(history.node.next_edges()[history.input_edge])
     cdef Halves halves = known.halves or Halves(known.tape, value)
     known.halves = halves
-    play_half(halves.first, values)
+    halves.first.play(values, meshes)
     sent = share_to_send(call, wrapped(known.tape.take(value, values, meshes)))
     if sent is not None:
         sent = wrapped(pass_back(call.plan, call.mesh, sent, call, True))
     if call.sent_early is None:
         call.sent_early = {}
     call.sent_early[shim.current_backward()] = sent
-    return play_half(halves.rest, values)
-
-
-cdef int play_half(Program half, vector[Tensor]& values) except -1:
-    cdef fusing.BelowPython below
-    below.enter()
-    return half.run(values)
+    return halves.rest.play(values, meshes)

@@ -4,8 +4,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor.parallel import loss
+from torch.nn.modules._functions import BackwardHookFunction
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import _disable_current_modes
 
 from . import DeviceMesh, collectives, rules, tensor_api, wait_tensor
 
@@ -17,6 +20,7 @@ multiply_each: Any = torch._foreach_mul_
 divide_each: Any = torch._foreach_div_
 zero_each: Any = torch._foreach_zero_
 norm_of_each: Any = torch._foreach_norm
+BackwardHookNode: Any = BackwardHookFunction._backward_cls  # behind the tensors that a module with such a hook is given
 BOUNDARY_FILE, LOSS_FILE = tensor_api.__file__, loss.__file__
 
 
@@ -48,3 +52,15 @@ def sum_in_place(term: torch.Tensor, mesh: DeviceMesh, mesh_dim: int) -> None:
         term.copy_(wait_tensor(collectives.all_reduce.default(*arguments)))
     else:
         wait_tensor(collectives.all_reduce_.default(*arguments))
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def edge_of(tensor: torch.Tensor) -> tuple[Any, int]:
+    """The node that gets its gradient, and as which input. No op is shown to a dispatch mode."""
+    if tensor.grad_fn is not None:
+        return tensor.grad_fn, tensor.output_nr
+    with _disable_current_modes():
+        return get_gradient_edge(tensor).node, 0

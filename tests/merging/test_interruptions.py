@@ -1,0 +1,99 @@
+"""A hook or a write that keeps calls apart works on all ranks, and raises on one alone, before that sends anything."""
+
+import contextlib
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import Partial, Replicate
+from torch.utils.checkpoint import checkpoint
+
+from dtensor_dispatch._merging import interruptions
+from support.merging import WIDTH, Pair, assert_close, merge, sending
+from support.ranks import on_ranks
+from support.training import import_benchmark
+from support.truth import spread
+
+both_paths = pytest.mark.parametrize("has_compiler", [True, False], ids=["loop", "torch's path"])
+
+
+@contextlib.contextmanager
+def raising_alone(words, mesh):
+    interruptions.PATIENCE = 0.1
+    with sending(0, mesh), pytest.raises(RuntimeError, match=f"{words}.*Do so on every rank"):
+        yield
+
+
+def feed_forwards(mesh):
+    llama = import_benchmark("transformers_llama")
+    return [model.model.layers[0].mlp for model in (llama.tensor_parallel(mesh), llama.plain())]
+
+
+@both_paths
+@on_ranks(2)
+def test_a_backward_hook_on_one_of_two_readers(mesh, has_compiler):
+    def seen_by(module):
+        seen = []
+        with module.up_proj.register_full_backward_hook(lambda _, grads, __: seen.append(grads[0].clone())):
+            module(x := whole.clone().requires_grad_()).sin().sum().backward()
+        return *seen, x.grad
+
+    merge(mesh, has_compiler)
+    ours, plain = feed_forwards(mesh)
+    whole = torch.randn(2, 4, plain.hidden_size)
+    if mesh.get_rank() == 0:
+        with raising_alone("backward hook", mesh):
+            seen_by(ours)
+    dist.barrier()
+    interruptions.PATIENCE = 60
+    for _ in range(3):
+        with sending(3, mesh):
+            seen = seen_by(ours)
+        assert_close(seen, seen_by(plain))
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@on_ranks(2)
+def test_one_rank_alone_may_hook_a_module_around_all_the_readers(mesh, reentrant):
+    merge(mesh)
+    interruptions.PATIENCE = 0.1
+    ours, plain = feed_forwards(mesh)
+    call = nn.Module.__call__ if reentrant is None else functools.partial(checkpoint, use_reentrant=reentrant)
+    seen, results, x = [], [], torch.randn(2, 4, plain.hidden_size, requires_grad=True)
+    [expected] = torch.autograd.grad(plain(x).sin().sum(), x)
+    if mesh.get_rank() == 0:
+        ours.register_full_backward_hook(lambda _, grads, __: seen.append(grads[0].clone()))
+    for _ in range(3):
+        results.append(call(ours, x).sin().sum())
+        results[-1].backward(retain_graph=True)
+    assert_close([x.grad, *seen], [3 * expected, *[expected] * 3 * (mesh.get_rank() == 0)])
+
+
+@both_paths
+@on_ranks(2)
+def test_one_rank_alone_writes_between_two_gathers(mesh, has_compiler):
+    merge(mesh, has_compiler)
+    module, x = Pair(mesh, sequence=True).ours, torch.ones(2, 2, WIDTH, dtype=torch.float64)
+    with torch.no_grad():
+        module.gate(x)
+        if mesh.get_rank() == 0:
+            with raising_alone("written to between two layers", mesh):
+                module.up(x.add_(1))
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_one_rank_alone_writes_to_a_clipped_gradient(mesh):
+    merge(mesh)
+    weight = nn.Parameter(spread(torch.ones(3), mesh, Replicate()))
+    weight.grad, before = spread(torch.ones(3), mesh, Partial()), copy.deepcopy(weight.detach().to_local())
+    nn.utils.clip_grad_norm_([weight], 0.1)
+    if mesh.get_rank() == 0:
+        weight.grad.to_local().add_(1)
+        with raising_alone("between clipping and the step", mesh):
+            torch.optim.SGD([weight], 0.1).step()
+    dist.barrier()
+    assert weight.grad.placements == (Partial(),) and torch.equal(weight.to_local(), before)
