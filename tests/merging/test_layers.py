@@ -256,11 +256,11 @@ def test_nothing_outlives_what_it_would_on_stock(mesh):
         x = torch.ones(2, 2, WIDTH, dtype=torch.float64, requires_grad=True)
         x = x if is_leaf else x.exp()
         memory, result = weakref.ref(x.untyped_storage()), module(x)
-        assert not gathers._latest.gathers
+        assert not gathers.latest.gathers
         result = module.gate(x)
-        assert gathers._latest.gathers
+        assert gathers.latest.gathers
         del x, result
-        assert memory() is None and not gathers._latest.gathers
+        assert memory() is None and not gathers.latest.gathers
 
 
 @on_ranks(2)

@@ -67,7 +67,7 @@ include "boundary/inputs.pxi"
 include "boundary/under_modes.pxi"
 include "boundary/plans.pxi"
 include "boundary/nodes.pxi"
-include "boundary/sums.pxi"
+include "boundary/readers.pxi"
 include "boundary/forward.pxi"
 include "boundary/backward.pxi"
 
@@ -109,12 +109,6 @@ def install_collective_kernels(op):
 
 def install_counting_kernels(op, str kind):
     shim.install_counting_kernels(handle_of(op)[0], kind)
-
-
-def switch_merging(functions):
-    """Those of _merging/switch.py, or None."""
-    global merging
-    merging = functions
 
 
 def remove_kernel(str name, str overload):

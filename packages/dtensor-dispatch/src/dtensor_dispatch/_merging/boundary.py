@@ -17,6 +17,10 @@ class _Thread(threading.local):
     is_redistributing = False  # the loop may pass a call on to torch, which must not show it a second time
 
 
+class Native:
+    call_behind: Callable[[DTensor], Any] = staticmethod(lambda tensor: None)  # the loop's, once there is one
+
+
 _thread = _Thread()
 
 
@@ -70,7 +74,7 @@ def _merged(source: DTensor, placements: Any, options: Any, run: Callable[[Any],
         gathers.drop() if is_local else gathers.before_collective(source.device_mesh)
         result = run(placements)
     if group is not None and result.grad_fn is not None:
-        group.add(reader := readers.Native.call_behind(result) or result.grad_fn)
+        group.add(reader := Native.call_behind(result) or result.grad_fn)
         reader.feeds_one_linear = layer is not None and layer.is_linear
     return result
 

@@ -40,11 +40,11 @@ class _Latest(threading.local):
         self.gathers: list[_Gather] = []  # at most one. The input may be freed on another thread.
 
 
-_latest = _Latest()
+latest = _Latest()
 
 
 def drop() -> None:
-    _latest.gathers.clear()
+    latest.gathers.clear()
 
 
 def before_collective(mesh: _torch.DeviceMesh) -> None:
@@ -55,7 +55,7 @@ def before_collective(mesh: _torch.DeviceMesh) -> None:
 def gathered(layer: Layer, source: DTensor, placements: Any, redistribute: Callable[[Any], DTensor]) -> DTensor:
     conditions = _conditions(layer, source, placements)
     if conditions is not None and _can_share(layer, conditions, source.device_mesh):
-        [gather] = _latest.gathers
+        [gather] = latest.gathers
         merging.assert_on_device(_bytes_of(source).eq(gather.own_bytes).all(), _UNSEEN_WRITE)
         gather.modules.add(layer.module)
         result = redistribute(source.placements)  # which sends nothing, and has the gather's backward
@@ -64,15 +64,15 @@ def gathered(layer: Layer, source: DTensor, placements: Any, redistribute: Calla
     before_collective(source.device_mesh)
     result = redistribute(placements)
     if conditions is not None:
-        given = weakref.ref(layer.given, functools.partial(_clear, _latest.gathers))
+        given = weakref.ref(layer.given, functools.partial(_clear, latest.gathers))
         version = storages.version_of(layer.given)
         data = _bytes_of(source).clone(), _for(layer, _torch.local_of(result)), copy.copy(_torch.spec_of(result))
-        _latest.gathers.append(_Gather(given, version, conditions, weakref.WeakSet([layer.module]), *data))
+        latest.gathers.append(_Gather(given, version, conditions, weakref.WeakSet([layer.module]), *data))
     return result
 
 
 def _can_share(layer: Layer, conditions: Hashable, mesh: _torch.DeviceMesh) -> bool:
-    for one in _latest.gathers:
+    for one in latest.gathers:
         if one.given() is layer.given and one.conditions == conditions and layer.module not in one.modules:
             if one.version == storages.version_of(layer.given):
                 return True

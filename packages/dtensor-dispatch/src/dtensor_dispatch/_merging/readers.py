@@ -3,6 +3,8 @@
 Each reader keeps its own node, so hooks see what they do on stock. In a backward, each but the last keeps its partial
 gradient back, and the last sends their sum. Which readers take part is the engine's answer, and so does not depend on
 what a rank has freed. A write gives the tensor another node, and with it other readers.
+
+`_engine/boundary/readers.pxi` does the usual cases of `join` and `pass_on`, on the same objects.
 """
 
 import weakref
@@ -19,27 +21,20 @@ from . import choice, gathers, interruptions
 _SUM = _torch.Partial()
 
 
-class Native:
-    """The loop's functions, once there is one. Each gives None for what it cannot do."""
-
-    call_behind: Callable[[Any], Any] = staticmethod(lambda tensor: None)
-    added_terms: Callable[[Any, Any], Any] = staticmethod(lambda kept, grad: None)
-
-
 class Readers:
     """Its readers own it. Each is the `ctx` of one of torch's nodes, or the BoundaryCall of one of ours."""
 
-    __slots__ = ("__weakref__", "_members", "_waiting", "pending_since")
+    __slots__ = ("__weakref__", "members", "pending_since", "waiting")
 
     def __init__(self) -> None:
-        self._members: list[Callable[[], Any]] = []
-        self._waiting: dict[int, tuple[int, Any]] = {}  # by backward: how many are still to run, and the sum so far
+        self.members: list[Callable[[], Any]] = []
+        self.waiting: dict[int, tuple[int, Any]] = {}  # by backward: how many are still to run, and the sum so far
         self.pending_since: int | None = None  # until one runs, the backward in which the last was made, or -1
 
     def add(self, reader: Any) -> None:
-        if len(self._members).bit_count() == 1:  # a weight may be read for ever, so the dead are dropped now and then
-            self._members = [member for member in self._members if member() is not None]
-        self._members.append(weakref.ref(reader))
+        if len(self.members).bit_count() == 1:  # a weight may be read for ever, so the dead are dropped now and then
+            self.members = [member for member in self.members if member() is not None]
+        self.members.append(weakref.ref(reader))
         reader.readers, self.pending_since = self, merging.current_backward()
 
     @hidden_from_dynamo
@@ -47,21 +42,19 @@ class Readers:
         """The gradient that this reader's node is to send, or None."""
         gathers.drop()  # a checkpoint may have stopped running its region before the next redistribution
         backward, self.pending_since = merging.current_backward(), None
-        if backward in self._waiting:
-            others, kept = self._waiting.pop(backward)
+        if backward in self.waiting:
+            others, kept = self.waiting.pop(backward)
         elif backward >= 0 and choice.is_on():
-            others, kept = len([one for one in self._members if one() is not reader and _is_scheduled(one())]), None
+            others, kept = len([one for one in self.members if one() is not reader and _is_scheduled(one())]), None
         else:
             return grad
-        total = Native.added_terms(kept, grad) if others or kept is not None else None
         if not others:
-            return _added(kept, grad) if total is None else total
-        if total is None and _is_partial_sum(grad):
-            total = _own_wrapper(grad) if kept is None else _added(kept, grad)
-        if kept is None and total is not None:
-            choice.agree(total.device_mesh)
-        self._waiting[backward] = others - 1, kept if total is None else total
-        return grad if total is None else None
+            return _added(kept, grad)
+        if _is_partial_sum(grad):
+            choice.agree(grad.device_mesh)
+            kept, grad = _own_wrapper(grad) if kept is None else _added(kept, grad), None
+        self.waiting[backward] = others - 1, kept
+        return grad
 
 
 def join(reader: Any, source: Any, result: int, way_back: Hashable, mesh: _torch.DeviceMesh) -> None:

@@ -30,7 +30,9 @@ _FOR_THE_LOOP = types.SimpleNamespace(
     join=readers.join,
     feeds_one_linear=layers.feeds_one_linear,
     redistribute=boundary.redistribute,
-    before_collective=gathers.before_collective,
+    agree=choice.agree,
+    latest=gathers.latest,
+    option=choice.OPTION,
 )
 
 
@@ -44,5 +46,5 @@ def choose(merges: bool, native: Any) -> None:
         lru.clear_all()  # ranks compare their choices when an op is next decided
         decisions.clear_torchs_caches()
     if native is not None:
-        readers.Native.call_behind, readers.Native.added_terms = native.call_behind, native.added_terms
+        boundary.Native.call_behind = native.call_behind
         native.switch_merging(_FOR_THE_LOOP if choice.is_on() else None)

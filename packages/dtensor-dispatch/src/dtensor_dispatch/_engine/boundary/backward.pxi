@@ -15,10 +15,6 @@ cdef object backward(kept, Tensor& given):
     return None if grad is None else wrapped(pass_back(call.plan, call.mesh, grad, call))
 
 
-cdef inline object share_to_send(BoundaryCall call, grad):
-    return grad if call.readers is None else call_python(call.readers.pass_on, (call, grad))
-
-
 cdef inline object pass_back(BoundaryPlan forward, mesh, grad, BoundaryCall call=None, bint is_early=False):
     """Both `grad` and the result may be Unwrapped. `call` is None if another node runs this one's backward.
 

@@ -215,7 +215,8 @@ cdef Unwrapped try_redistribute(value, mesh, placements, bint async_op, forward_
     if merges and plan.redistribution is not None:
         if not plan.redistribution.only_reduces:
             return None
-        call_python(merging.before_collective, (mesh,))
+        drop_gathers()
+        agree_on_merging(mesh)
     redistribute_counters.count(HIT)
     profiled.enter("Redistribute")
     local = plan.run(source.own_local(), mesh, not async_op)

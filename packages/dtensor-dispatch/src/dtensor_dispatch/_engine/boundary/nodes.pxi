@@ -14,7 +14,7 @@ cdef class BoundaryCall:
     cdef dict sent_early  # by the id of a backward, what the node is to return
     cdef object __weakref__
 
-    def is_scheduled(self):
+    cpdef bint is_scheduled(self) except -1:
         return self.node != NULL and self.node.is_scheduled()
 
 
@@ -26,7 +26,7 @@ cdef shim.PendingNode add_boundary_node(BoundaryPlan plan, shim.Edge edge, mesh)
         if plan.way_back is None:
             plan.way_back = call_python(merging.way_back, (stock_context(plan, mesh), plan.output.spec.shape))
         if plan.way_back:
-            call_python(merging.join, (call, shim.node_object(edge), edge.input_nr, plan.way_back, mesh))
+            join_readers(call, edge)
     return node
 
 
