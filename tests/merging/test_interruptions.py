@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -22,9 +23,9 @@ both_paths = pytest.mark.parametrize("has_compiler", [True, False], ids=["loop",
 
 @contextlib.contextmanager
 def raising_alone(words, mesh):
-    interruptions.PATIENCE = 0.1
-    with sending(0, mesh), pytest.raises(RuntimeError, match=f"{words}.*Do so on every rank"):
-        yield
+    with mock.patch.object(interruptions, "PATIENCE", 0.1), sending(0, mesh):  # noqa: SIM117
+        with pytest.raises(RuntimeError, match=f"{words}.*Do so on every rank"):
+            yield
 
 
 def feed_forwards(mesh):
@@ -35,24 +36,41 @@ def feed_forwards(mesh):
 @both_paths
 @on_ranks(2)
 def test_a_backward_hook_on_one_of_two_readers(mesh, has_compiler):
+    def forward(module, hooks=True):
+        seen, x = [], whole.clone().requires_grad_()
+        with contextlib.ExitStack() as stack:
+            for hooked in [module, *[module.up_proj] * hooks]:
+                stack.enter_context(hooked.register_full_backward_hook(lambda _, grads, __: seen.append(grads[0] + 0)))
+            return module(x).sin().sum(), seen
+
     def seen_by(module):
-        seen = []
-        with module.up_proj.register_full_backward_hook(lambda _, grads, __: seen.append(grads[0].clone())):
-            module(x := whole.clone().requires_grad_()).sin().sum().backward()
-        return *seen, x.grad
+        loss, seen = forward(module)
+        loss.backward()
+        return seen
 
     merge(mesh, has_compiler)
     ours, plain = feed_forwards(mesh)
     whole = torch.randn(2, 4, plain.hidden_size)
-    if mesh.get_rank() == 0:
-        with raising_alone("backward hook", mesh):
-            seen_by(ours)
-    dist.barrier()
-    interruptions.PATIENCE = 60
     for _ in range(3):
         with sending(3, mesh):
             seen = seen_by(ours)
         assert_close(seen, seen_by(plain))
+    loss, _ = forward(ours, hooks=mesh.get_rank() == 0)
+    if mesh.get_rank() == 0:
+        with raising_alone("backward hook", mesh):
+            loss.backward()
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_a_hook_on_one_rank_does_not_keep_a_gather_apart(mesh):
+    merge(mesh)
+    pair = Pair(mesh, sequence=True)
+    for module in [nn.Sequential(pair.ours.up)] * (mesh.get_rank() == 0):
+        module.register_full_backward_hook(lambda *_: None)
+        pair.ours.up = module
+    with sending(2, mesh):
+        pair.ours(torch.ones(2, 2, WIDTH, dtype=torch.float64, requires_grad=True)) + 0
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
@@ -67,7 +85,7 @@ def test_one_rank_alone_may_hook_a_module_around_all_the_readers(mesh, reentrant
     if mesh.get_rank() == 0:
         ours.register_full_backward_hook(lambda _, grads, __: seen.append(grads[0].clone()))
     for _ in range(3):
-        results.append(call(ours, x).sin().sum())
+        results += [call(ours, x).sin().sum() for _ in ("unused", "used")]
         results[-1].backward(retain_graph=True)
     assert_close([x.grad, *seen], [3 * expected, *[expected] * 3 * (mesh.get_rank() == 0)])
 

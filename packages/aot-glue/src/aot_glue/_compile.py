@@ -1,13 +1,12 @@
 """`torch.compile` with our backend, and a direct entry in front of the result."""
 
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from . import _backend, _torch
-from ._entry import Entry
+from ._entry import with_entry
 from ._torch_places import DIRECT_ENTRY
 
 
@@ -32,20 +31,7 @@ def compile(model: Callable[..., Any], options: dict[str, Any], own_backends: tu
     if type(compiled) is _torch.OptimizedModule:
         _give_module_an_entry(compiled)
         return compiled
-    return _with_entry(compiled, context)
+    return with_entry(compiled, context)
 
 
-def _with_entry(stock: Any, context: Any) -> Any:
-    if not isinstance(stock, types.FunctionType) or _torch.surrounds_calls(context):
-        return stock
-    target = _torch.wrapped_by(stock)
-    if (call := _torch.module_call(target)) is not None:
-        # Calling a module that has no hooks is calling its forward, which is the frame that Dynamo compiles.
-        target = call.module.forward
-    function, bound = (target.__func__, (target.__self__,)) if isinstance(target, types.MethodType) else (target, ())
-    if not isinstance(function, types.FunctionType):
-        return stock
-    return Entry(stock, context, function, bound, call).stand_in()
-
-
-_give_module_an_entry = _torch.forward_replacer(_with_entry)
+_give_module_an_entry = _torch.forward_replacer(with_entry)

@@ -77,11 +77,13 @@ class Entry:
     module_call: _torch.ModuleCall | None  # if `function` is a module's forward
     graphs: "weakref.WeakSet[Graph]" = field(default_factory=weakref.WeakSet)  # compiled during its calls
     cache: Cache = field(init=False)
+    _module_class: type = field(init=False)
     _successor: Any = field(init=False, default=None)
     _forward: Any = field(init=False, default=None)  # the way into `function` alone, past the module's hooks
 
     def __post_init__(self) -> None:
         self.cache = cache_of(self.function, _torch.compiler_of(self.context), _torch.region_of(self.context))
+        self._module_class = type(self.module_call and self.module_call.module)
 
     def stand_in(self) -> Callable[..., Any]:
         """The function to call in place of `stock`."""
@@ -109,12 +111,24 @@ class Entry:
         return compiled
 
     def current(self) -> "Entry":
-        """This entry, or if the function's code was replaced, as a reloader does, one for the new code."""
-        if self.function.__code__ is self.cache.code:
+        """This entry, or one for what is called in its stead now.
+
+        A reloader replaces a function's code. FSDP2 gives a module a new class, which transformers gives a `forward`.
+        """
+        if not self.is_outdated():
             return self
-        if self._successor is None or self.function.__code__ is not self._successor.aot_glue_entry.cache.code:
-            self._successor = replace(self).stand_in()
+        if self._successor is None or self._successor.aot_glue_entry.is_outdated():
+            successor = with_entry(self.stock, self.context) if self.module_call else self.stock
+            self._successor = replace(self).stand_in() if successor is self.stock else successor
+            self._successor.aot_glue_entry.graphs = self.graphs
         return self._successor.aot_glue_entry  # type: ignore[no-any-return]
+
+    def is_outdated(self) -> bool:
+        if self.function.__code__ is not self.cache.code:
+            return True
+        if self.module_call is None or type(module := self.module_call.module) is self._module_class:
+            return False
+        return getattr(module.forward, "__func__", None) is not self.function
 
     def through_dynamo(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.current() is not self:
@@ -135,6 +149,20 @@ class Entry:
             self._forward = alone.stand_in()
         args, kwargs = before(module, args, kwargs) or (args, kwargs)
         return _torch.after_forward(module, args, kwargs, self._forward(*args, **kwargs))
+
+
+def with_entry(stock: Any, context: Any) -> Any:
+    """`stock`, the result of `torch.compile`, with a direct entry in front if it can have one."""
+    if not isinstance(stock, types.FunctionType) or _torch.surrounds_calls(context):
+        return stock
+    target = _torch.wrapped_by(stock)
+    if (call := _torch.module_call(target)) is not None:
+        # Calling a module that has no hooks is calling its forward, which is the frame that Dynamo compiles.
+        target = call.module.forward
+    function, bound = (target.__func__, (target.__self__,)) if isinstance(target, types.MethodType) else (target, ())
+    if not isinstance(function, types.FunctionType):
+        return stock
+    return Entry(stock, context, function, bound, call).stand_in()
 
 
 @functools.lru_cache(maxsize=256)

@@ -22,7 +22,7 @@ def explain(compiled: Any) -> list[Explanation]:
     module = getattr(target, "__self__", None)
     hooked = False
     if isinstance(module, torch.nn.Module) and target in (module.__call__, _torch.inner_call_of(module)):
-        target, hooked = module.forward, bool(_torch.has_hooks(module))
+        target, hooked = module.forward, _torch.has_hooks_but_fsdps(module)
 
     entry = getattr(wrapper, "aot_glue_entry", None)
     with _torch.compile_lock:
@@ -53,10 +53,12 @@ def _explanation(graph: Graph, entry: Any, hooked: bool) -> Explanation:
         reason = DIRECT_ENTRY.why_off() or "it is called through torch.compile"
     elif call and call.refusal:
         reason = call.refusal
-    elif hooked and not is_sharded:
+    elif hooked:
         reason = "the module has hooks, which Dynamo must see"
-    elif call and not (is_sharded or call.is_only_forward()):
+    elif call and not call.is_unchanged():
         reason = "the way that the module is called has changed"
+    elif call and not (is_sharded or call.is_only_forward()):
+        reason = "FSDP2 shards the module in a list with others, or Dynamo traces its hooks"
     elif next(_torch.guard_hooks) is not None:
         reason = "Dynamo runs guard collectives"
     elif entry.cache.is_precompiled:

@@ -19,6 +19,8 @@ def not_the_users() -> tuple[str, ...]:
     folders = [os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in ("torch", PACKAGE)]
     if (models := importlib.machinery.PathFinder.find_spec("transformers")) and models.origin:  # its parallel styles
         folders += [os.path.join(os.path.dirname(models.origin), name, "") for name in ("distributed", "integrations")]
+    if (quantising := importlib.machinery.PathFinder.find_spec("torchao")) and quantising.origin:  # its own tensors
+        folders.append(os.path.join(os.path.dirname(quantising.origin), ""))
     compiled = os.path.join(tempfile.gettempdir(), "torchinductor_")
     return (*folders, compiled, contextlib.__file__, "<frozen ", "<aot-glue ", "<eval_with_key")
 

@@ -33,8 +33,15 @@ class Reason(str, enum.Enum):
     )
 
     # Arguments.
-    SUBCLASS = "an argument is another tensor subclass", "Use plain local tensors here, or compile this part."
-    ODD_LOCAL = "a local tensor is a subclass, fake, or not dense", SUBCLASS[1]
+    SUBCLASS = "an argument is another tensor subclass", "Wrap it with DTensor.from_local(), or compile this part."
+    ODD_LOCAL = (
+        "a local tensor is fake, sparse, nested, or a subclass without ops of its own",
+        "Tracing happens once, and needs no change. Otherwise, call the op on to_local() if each rank can do its part.",
+    )
+    OWN_TORCH_FUNCTION = (
+        "a local tensor has a __torch_function__, which torch would call here",
+        "Compile the module that holds such tensors, or give it inputs that need no redistribution.",
+    )
     UNKEYABLE = (
         "an argument is symbolic, or of a type that plans cannot be keyed on",
         "Leave out the generator, or whatever else is not a tensor, a number, a dtype or a list.",
@@ -59,8 +66,8 @@ class Reason(str, enum.Enum):
     REDUCES_ANSWER = "the op reduces its answer over all ranks"
     WRITES_TO_COPY = "the op would write to a redistributed copy", "Write along a dimension that is not sharded."
     RANDOM = (
-        "the op is random, and torch sets the generator's offset for each rank",
-        "Draw on the local tensor if each rank may have numbers of its own, or compile this part.",
+        "the op is random, and the tracker of the generator's offset is new, off, or not for this tensor",
+        "The first such op makes the tracker. After that, keep the tensor on the current device, and in its layout.",
     )
 
     # The boundary, and redistribution.
@@ -82,6 +89,7 @@ class Reason(str, enum.Enum):
     SAVED_TENSOR_HOOKS = "saved-tensor hooks are active, as under checkpointing"
     FUNCTION_MODE = "a torch function mode is active"
     AUTOCAST = "autocast is on, or an argument is a lazy conjugate or negation"
+    OWN_OPS = "a local tensor is a subclass"
     PASSED_TWICE = "a tensor is passed twice"
     NOT_RECORDED = "one of its parts has no plan that can be repeated"
     PART_IS_HANDLED = "one of its parts has a handler or a rule of its own"

@@ -66,6 +66,7 @@ from .modules import (
     ModuleCall,
     after_forward,
     has_hooks,
+    has_hooks_but_fsdps,
     inner_call_of,
     module_call,
 )

@@ -1,5 +1,6 @@
 """What calling an `nn.Module` does besides calling its `forward`."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -43,6 +44,7 @@ class ModuleCall(NamedTuple):
     """Each function says how things stand now, for the `forward` that the module had at first."""
 
     module: Any
+    is_unchanged: Callable[[], bool]
     is_only_forward: Callable[[], bool]
     fsdp_pre_hook: Callable[[], Any]  # None, unless the call is only `forward` between FSDP2's two hooks
     refusal: str | None = None  # why the call is never entered directly, if torch's way of calling has changed
@@ -56,10 +58,10 @@ def module_call(target: Any) -> ModuleCall | None:
         return None
     is_inner, module = function.__code__.co_name == "_call_impl", target.__self__
     if refusal := MODULE_ENTRY.why_off():
-        return ModuleCall(module, lambda: False, lambda: None, refusal)
+        return ModuleCall(module, lambda: False, lambda: False, lambda: None, refusal)
     forward, call = module.forward, target if is_inner else module._call_impl
     if not is_from(source, "_call_impl", getattr(call, "__func__", None)) or call.__self__ is not module:
-        return ModuleCall(module, lambda: False, lambda: None)
+        return ModuleCall(module, lambda: False, lambda: False, lambda: None)
 
     # Reading the attributes anew sees a change on the instance, on a class, or of the class.
     def is_unchanged() -> bool:
@@ -68,9 +70,20 @@ def module_call(target: Any) -> ModuleCall | None:
 
     return ModuleCall(
         module,
+        is_unchanged,
         lambda: is_unchanged() and not has_hooks(module),
         lambda: _fsdp_pre_hook(module) if is_unchanged() else None,
     )
+
+
+def has_hooks_but_fsdps(module: torch.nn.Module) -> bool:
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    has_others = any(not _is_fsdps(inspect.unwrap(hook, stop=inspect.ismethod)) for hook in hooks)
+    return bool(has_others or module._backward_hooks or module._backward_pre_hooks or _has_global_hooks())
+
+
+def _is_fsdps(hook: Any) -> bool:
+    return type(getattr(hook, "__self__", None)).__module__ == _FSDP_STATE
 
 
 def _fsdp_pre_hook(module: Any) -> Any:
@@ -84,5 +97,5 @@ def _fsdp_pre_hook(module: Any) -> Any:
         return None
     [pre], [post] = before.values(), after.values()
     state: Any = getattr(pre, "__self__", None)
-    is_fsdp = type(state).__module__ == _FSDP_STATE and (pre, post) == (state._pre_forward, state._post_forward)
+    is_fsdp = _is_fsdps(pre) and (pre, post) == (state._pre_forward, state._post_forward)
     return pre if is_fsdp and (getattr(torch._dynamo.config, "skip_fsdp_hooks", True)) else None

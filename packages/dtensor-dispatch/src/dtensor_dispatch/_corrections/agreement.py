@@ -88,12 +88,6 @@ def life_of(mesh: _torch.DeviceMesh) -> int:
     return _standings[decisions.members_of(mesh)].life
 
 
-def key_for_this_choice(mesh: _torch.DeviceMesh) -> str:
-    check(mesh)
-    standing = _standings.get(ranks := decisions.members_of(mesh)) or _Standing(ranks)
-    return f"{standing.key(standing.choices)}/{standing.life}"
-
-
 def _compare(store: Any, standing: _Standing, applying: kinds.Kind | None) -> None:
     standing.life = standing.life or store.add(f"{standing.key(0)}/lives/{dist.get_rank()}", 1)
     chosen = kinds.chosen | options

@@ -108,4 +108,19 @@ TRAFFIC = Feature(
     also="The kernels of the functional collectives",
 )
 
+DEFAULT_DEVICE = Feature(
+    "a default device", mirrors=places("torch.utils._device", "DeviceContext.__torch_function__ _device_constructors")
+)
+DRAWS = Feature(
+    "random ops",
+    mirrors=places(f"{_TENSOR}._random", "_PhiloxState _PhiloxState.offset _calc_first_shard_size _calc_shard_info")
+    + places(
+        f"{_TENSOR}._random:OffsetBasedRNGTracker",
+        """_distribute_region _get_device_state _set_device_state _set_pre_op_offset _set_post_op_offset
+        _compute_rng_offsets _calc_shard_linear_idx""",
+    )
+    + places("torch._prims.rng_prims", "register_run_dtensor_rng_op"),
+)
+
 FEATURES = [OPS, SHAPES, STEPS, ASYNC_TENSORS, FROM_LOCAL, TO_LOCAL, REDISTRIBUTE, FULL_TENSOR, COUNTING, TRAFFIC]
+FEATURES += [DEFAULT_DEVICE, DRAWS]

@@ -27,6 +27,7 @@ class Listener(_torch.TorchDispatchMode):
     def __init__(self, inputs: Sequence[torch.Tensor], is_alone: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._is_alone = is_alone
+        self._kinds = {*_TENSORS, *(type(storages.without_async(tensor)) for tensor in inputs)}
         self._instructions: list[Instruction] = []
         self._numbers: Any = WeakIdKeyDictionary()  # by tensor
         self._wrappers: Any = WeakIdKeyDictionary()  # the number of an async tensor, by the tensor inside it
@@ -49,7 +50,7 @@ class Listener(_torch.TorchDispatchMode):
         results = result if isinstance(result, list | tuple) else [result]
         # The other modes may answer as they like, and what stock does next may then hold only under those.
         self._is_unrepeatable |= not (
-            all(type(one) in _TENSORS and (one not in self._numbers or _may_return_input(op)) for one in results)
+            all(type(one) in self._kinds and (one not in self._numbers or _may_return_input(op)) for one in results)
             and (op is not _torch.wrap_async or isinstance(result, _torch.AsyncCollectiveTensor))
             and op is not aten.as_strided.default  # which would hold this input's offset
         )

@@ -16,12 +16,12 @@ from .boundary.calls import BackwardCall, BoundaryCall, FromLocalCall, Redistrib
 from .collectives import redistribute
 from .features import SHAPES
 from .lru import Lru
-from .ops import signatures, stacks
+from .ops import draws, signatures, stacks
 from .ops.propagation import ask_torch
 from .records import BoundaryAnswer, BoundaryPlan, OpAnswer, OpCall, OpPlan, Redistribution, SpecFields
 from .shapes import templates
 
-__all__ = ["FromLocalCall", "RedistributeCall", "Redistribution", "ToLocalCall", "frame_at"]
+__all__ = ["FromLocalCall", "RedistributeCall", "Redistribution", "ToLocalCall", "draws", "frame_at"]
 
 P = ParamSpec("P")
 R = TypeVar("R")

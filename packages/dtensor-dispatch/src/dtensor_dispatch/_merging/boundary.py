@@ -60,21 +60,19 @@ def _merged(source: DTensor, placements: Any, options: Any, run: Callable[[Any],
         return run(placements)
     if (frame := layers.caller()) is not None and frame.f_code.co_filename == merging.LOSS_FILE:
         return run(placements)
-    layer, group = layers.layer_of(frame), None
-    is_recorded = source.requires_grad and torch.is_grad_enabled()
-    if is_recorded and not all(old.is_partial() for old, _ in changes) and (layer or _may_wait(source, options)):
-        has_wrapped = layer is not None and not isinstance(layer.given, DTensor)
-        maker, number = merging.edge_of(source)
-        maker, number = maker.next_functions[0] if has_wrapped else (maker, number)
-        group = readers.readers_of(maker, number, (has_wrapped, before, source.shape), source.device_mesh)
+    layer = layers.layer_of(frame)
     if layer is not None and all(new.is_replicate() for _, new in changes):
         result = gathers.gathered(layer, source, placements, run)
     else:
         is_local = all(old.is_replicate() for old, _ in changes)
         gathers.drop() if is_local else gathers.before_collective(source.device_mesh)
         result = run(placements)
-    if group is not None and result.grad_fn is not None:
-        group.add(reader := Native.call_behind(result) or result.grad_fn)
+    node: Any = result.grad_fn
+    if node is not None and not all(old.is_partial() for old, _ in changes) and (layer or _may_wait(source, options)):
+        reader, edge = Native.call_behind(result) or node, node.next_functions[0]
+        has_wrapped = layer is not None and not isinstance(layer.given, DTensor)
+        maker, number = edge[0].next_functions[0] if has_wrapped else edge
+        readers.join(reader, maker, number, (has_wrapped, before, source.shape), source.device_mesh)
         reader.feeds_one_linear = layer is not None and layer.is_linear
     return result
 

@@ -26,8 +26,9 @@ _UNSEEN_WRITE = (
 
 
 class _Gather(NamedTuple):
-    given: Callable[[], torch.Tensor | None]  # the layers' input
-    version: int  # of that
+    given: Callable[[], torch.Tensor | None]  # the layers' input, or its base
+    edge: Hashable  # of the input, as is the next
+    version: int
     conditions: Hashable
     modules: "weakref.WeakSet[torch.nn.Module]"  # that have read it. One that comes again has begun another step.
     own_bytes: torch.Tensor  # this rank's part, as it was
@@ -54,7 +55,7 @@ def before_collective(mesh: _torch.DeviceMesh) -> None:
 
 def gathered(layer: Layer, source: DTensor, placements: Any, redistribute: Callable[[Any], DTensor]) -> DTensor:
     conditions = _conditions(layer, source, placements)
-    if conditions is not None and _can_share(layer, conditions, source.device_mesh):
+    if conditions is not None and _can_share(layer, conditions, source, placements):
         [gather] = latest.gathers
         merging.assert_on_device(_bytes_of(source).eq(gather.own_bytes).all(), _UNSEEN_WRITE)
         gather.modules.add(layer.module)
@@ -64,19 +65,21 @@ def gathered(layer: Layer, source: DTensor, placements: Any, redistribute: Calla
     before_collective(source.device_mesh)
     result = redistribute(placements)
     if conditions is not None:
-        given = weakref.ref(layer.given, functools.partial(_clear, latest.gathers))
-        version = storages.version_of(layer.given)
+        base, edge = merging.identity_of(layer.given)
+        given = weakref.ref(base, functools.partial(_clear, latest.gathers)), edge, storages.version_of(layer.given)
         data = _bytes_of(source).clone(), _for(layer, _torch.local_of(result)), copy.copy(_torch.spec_of(result))
-        latest.gathers.append(_Gather(given, version, conditions, weakref.WeakSet([layer.module]), *data))
+        latest.gathers.append(_Gather(*given, conditions, weakref.WeakSet([layer.module]), *data))
     return result
 
 
-def _can_share(layer: Layer, conditions: Hashable, mesh: _torch.DeviceMesh) -> bool:
+def _can_share(layer: Layer, conditions: Hashable, source: DTensor, placements: Any) -> bool:
+    base, edge = merging.identity_of(layer.given)
     for one in latest.gathers:
-        if one.given() is layer.given and one.conditions == conditions and layer.module not in one.modules:
+        if one.given() is base and one.conditions == conditions and layer.module not in one.modules:
             if one.version == storages.version_of(layer.given):
-                return True
-            interruptions.require_of_all(interruptions.INPUT_WRITE, mesh, range(mesh.ndim))
+                return one.edge == edge
+            mesh_dims = [dim for dim, old in enumerate(source.placements) if old != placements[dim]]
+            interruptions.require_of_all(interruptions.INPUT_WRITE, source.device_mesh, mesh_dims)
     return False
 
 
@@ -91,7 +94,7 @@ def _conditions(layer: Layer, source: DTensor, placements: Any) -> Hashable:
         return None
     # A checkpointed region must make the same calls when it runs again, so it shares only within itself.
     region = hook and weakref.ref(hook)
-    return region, _torch.spec_of(source), tuple(placements)
+    return region, layer.given.storage_offset(), layer.given.stride(), _torch.spec_of(source), tuple(placements)
 
 
 def _for(layer: Layer, local: torch.Tensor) -> torch.Tensor:

@@ -45,7 +45,7 @@ class _EqualTerms(NamedTuple):
 class _Pending(NamedTuple):
     gradient: DTensor
     reduction: _Reduction
-    norm: torch.Tensor | None  # if its terms are known to be equal
+    fact: object  # what is known of its terms
 
 
 class Reduced(NamedTuple):
@@ -67,13 +67,17 @@ def reduce(gradients: Iterable[Any], trusts_earlier: bool) -> list[Reduced]:
     # Parts of a flat buffer are left alone, since their owner reads and writes the buffer whenever it likes.
     parts = collections.Counter(storages.state_of(gradient)[0] for gradient, _ in found)
     pending = [
-        _Pending(gradient, way, _earlier_norm(gradient, way) if trusts_earlier else None)
+        _Pending(gradient, way, facts.recall(gradient, _WRITTEN) if trusts_earlier else None)
         for gradient, way in found
         if parts[storages.state_of(gradient)[0]] == 1
     ]
+    written = [(place, one.reduction) for place, one in enumerate(pending) if one.fact is _WRITTEN]
+    for same in _grouped(written, lambda pair: (pair[1].spec.mesh, pair[1].mesh_dims)):
+        way, places = same[0][1], hash(tuple(place for place, _ in same))
+        interruptions.require_of_all(interruptions.GRADIENT_WRITE, way.spec.mesh, way.mesh_dims, places)
     reduced = []
-    for alike in _grouped(pending, lambda one: (*_kind(one.gradient, one.reduction), one.norm is None)):
-        way, norms = alike[0].reduction, [one.norm for one in alike if one.norm is not None]
+    for alike in _grouped(pending, lambda one: (*_kind(one.gradient, one.reduction), type(one.fact) is _EqualTerms)):
+        way, norms = alike[0].reduction, [one.fact.norm for one in alike if type(one.fact) is _EqualTerms]
         if norms:
             now = torch.stack(merging.norm_of_each([_torch.local_of(one.gradient) for one in alike]))
             is_unchanged = now.isclose(torch.stack(norms), rtol=_NORM_ROUNDING, equal_nan=True)
@@ -82,13 +86,6 @@ def reduce(gradients: Iterable[Any], trusts_earlier: bool) -> list[Reduced]:
         terms = [_torch.local_of(one.gradient) for one in alike]
         merging.multiply_each(terms, way.ranks) if norms else buckets.sum_over(terms, way.spec.mesh, way.mesh_dims)
     return reduced
-
-
-def _earlier_norm(gradient: DTensor, way: _Reduction) -> torch.Tensor | None:
-    fact = facts.recall(gradient, _WRITTEN)
-    if fact is _WRITTEN:
-        interruptions.require_of_all(interruptions.GRADIENT_WRITE, way.spec.mesh, way.mesh_dims)
-    return fact.norm if type(fact) is _EqualTerms else None
 
 
 @torch.inference_mode(False)  # in which a gradient's new memory could not take the next backward

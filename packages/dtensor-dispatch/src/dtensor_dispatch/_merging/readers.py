@@ -24,28 +24,33 @@ _SUM = _torch.Partial()
 class Readers:
     """Its readers own it. Each is the `ctx` of one of torch's nodes, or the BoundaryCall of one of ours."""
 
-    __slots__ = ("__weakref__", "members", "pending_since", "waiting")
+    __slots__ = ("__weakref__", "by_hook", "members", "waiting")
 
-    def __init__(self) -> None:
+    def __init__(self, by_hook: dict[int | None, Any]) -> None:
+        self.by_hook = by_hook  # weakly, these and the readers of the same tensor that hooks keep apart from them
         self.members: list[Callable[[], Any]] = []
         self.waiting: dict[int, tuple[int, Any]] = {}  # by backward: how many are still to run, and the sum so far
-        self.pending_since: int | None = None  # until one runs, the backward in which the last was made, or -1
 
     def add(self, reader: Any) -> None:
         if len(self.members).bit_count() == 1:  # a weight may be read for ever, so the dead are dropped now and then
             self.members = [member for member in self.members if member() is not None]
         self.members.append(weakref.ref(reader))
-        reader.readers, self.pending_since = self, merging.current_backward()
+        reader.readers = self
+
+    def count_scheduled(self) -> int:
+        return sum(_is_scheduled(member()) for member in self.members)
 
     @hidden_from_dynamo
     def pass_on(self, reader: Any, grad: Any) -> Any:
         """The gradient that this reader's node is to send, or None."""
         gathers.drop()  # a checkpoint may have stopped running its region before the next redistribution
-        backward, self.pending_since = merging.current_backward(), None
+        backward = merging.current_backward()
         if backward in self.waiting:
             others, kept = self.waiting.pop(backward)
         elif backward >= 0 and choice.is_on():
-            others, kept = len([one for one in self.members if one() is not reader and _is_scheduled(one())]), None
+            others, kept = sum(one() is not reader and _is_scheduled(one()) for one in self.members), None
+            if len(self.by_hook) > 1 and _is_partial_sum(grad):
+                self._check_hooks(grad)
         else:
             return grad
         if not others:
@@ -56,37 +61,27 @@ class Readers:
         self.waiting[backward] = others - 1, kept
         return grad
 
+    def _check_hooks(self, grad: _torch.DTensor) -> None:
+        groups = filter(None, [known() for known in self.by_hook.values()])
+        if len(sizes := [size for size in map(Readers.count_scheduled, groups) if size]) > 1:
+            mesh_dims = [dim for dim, placement in enumerate(grad.placements) if placement.is_partial()]
+            interruptions.require_of_all(interruptions.HOOK, grad.device_mesh, mesh_dims, sorted(sizes))
+
 
 def join(reader: Any, source: Any, result: int, way_back: Hashable, mesh: _torch.DeviceMesh) -> None:
-    readers_of(source, result, way_back, mesh).add(reader)
-
-
-def readers_of(source: Any, result: int, way_back: Hashable, mesh: _torch.DeviceMesh) -> Readers:
     """The tensor is that `result` of the node `source`. Readers with equal `way_back` have the same backward.
 
     A module's backward hook is to see the gradient from its own readers, so those behind one keep to themselves.
     """
-    hook = None
-    if type(source) is merging.BackwardHookNode:
-        interruptions.announce(interruptions.HOOK, mesh)
-        hook = merging.number_of(source)
-        while type(source) is merging.BackwardHookNode:
-            source, result = source.next_functions[result]
+    hook = merging.number_of(source) if type(source) is merging.BackwardHookNode else None
+    source, result = merging.before_hooks(source, result)
     by_hook = source.metadata.setdefault((choice.OPTION, result, way_back, mesh), {})
     known = by_hook.get(hook)
     if (readers := known and known()) is None:
-        by_hook[hook] = weakref.ref(readers := Readers())
-    if len(by_hook) > 1 and _are_kept_apart(by_hook, readers):
-        interruptions.require_of_all(interruptions.HOOK, mesh, range(mesh.ndim))
-    return readers
-
-
-def _are_kept_apart(by_hook: dict[int | None, Any], these: Readers) -> bool:
-    """From others of this forward. Those of an earlier step, or of a checkpoint's first run, do not count."""
-    others = {hook: known() for hook, known in by_hook.items()}
-    for hook in [hook for hook, one in others.items() if one is None]:
-        del by_hook[hook]
-    return any(one and one is not these and one.pending_since == merging.current_backward() for one in others.values())
+        for ended in [key for key, other in by_hook.items() if other() is None]:
+            del by_hook[ended]
+        by_hook[hook] = weakref.ref(readers := Readers(by_hook))
+    readers.add(reader)
 
 
 def way_back_of_wrapping(context: Any, shape: Sequence[int]) -> str:

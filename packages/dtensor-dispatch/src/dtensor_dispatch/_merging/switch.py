@@ -9,7 +9,7 @@ from .._patching.feature import Feature
 from .._patching.installer import Installer
 from .._patching.patches import Patches
 from .._torch import decisions
-from . import boundary, choice, gathers, interruptions, layers, readers, steps
+from . import boundary, choice, gathers, layers, readers, steps
 
 
 def _install(patches: Patches) -> None:
@@ -42,7 +42,6 @@ def choose(merges: bool, native: Any) -> None:
         _installer.apply() if merges else _installer.undo()
         gathers.drop()
         choice.agreed.clear()
-        interruptions.known.clear()
         lru.clear_all()  # ranks compare their choices when an op is next decided
         decisions.clear_torchs_caches()
     if native is not None:

@@ -17,11 +17,12 @@ from torch._dynamo.external_utils import call_backward
 from torch._library import simple_registry
 from torch._library.utils import fill_defaults
 from torch._prims_common import check_contiguous_sizes_strides
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed._local_tensor import LocalTensorMode
+from torch.distributed._local_tensor import LocalTensor, LocalTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _random
 from torch.distributed.tensor import _api as tensor_api
@@ -35,6 +36,7 @@ from torch.distributed.tensor.placement_types import Placement
 from torch.distributed.tensor.placement_types import _MaskPartial as MaskPartial
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils._debug_mode import DebugMode
+from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 Op: TypeAlias = torch._ops.OpOverload
@@ -53,6 +55,7 @@ GATHER_ENDS_CONTIGUOUS = RELEASE >= (2, 13)  # before, it may end as a view that
 TO_LOCAL_MARKS_PARAMETERS = RELEASE >= (2, 13)
 DYNAMO_GUARDS_ON_DESCRIPTORS = RELEASE >= (2, 13)  # before, on what a lookup of a static method gives
 TO_LOCAL_KEEPS_STRIDES = RELEASE >= (2, 14)  # in its gradient, when they fit it
+MEAN_BACKWARD_DIVIDES_FIRST = RELEASE >= (2, 16)  # and then expands
 REDUCES_NORMS_IN_FLOAT = RELEASE >= (2, 16)  # those in half precision
 # And what it does in one release alone.
 TO_LOCAL_FILLS_GRADIENT = RELEASE == (2, 11)  # a missing one becomes zeros
@@ -76,6 +79,8 @@ shard_dim_alltoall: Any = torch.ops._dtensor.shard_dim_alltoall.default
 wait_tensor: Op = collectives.wait_tensor.default
 wrap_async: Op = collectives._wrap_tensor_autograd.default
 mode_at: Any = torch._C._get_dispatch_stack_at
+NOT_LOCAL_DATA = (FakeTensor, FunctionalTensor, LocalTensor, DTensor)  # torch's Python treats these differently
+no_torch_function = torch._C._disabled_torch_function_impl
 MODES_THAT_TORCH_ASKS = (DebugMode, LocalTensorMode)  # its Python does more, or something else, under these
 unscale_gradients: Op = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 unsafe_view: Op = torch.ops.aten._unsafe_view.default

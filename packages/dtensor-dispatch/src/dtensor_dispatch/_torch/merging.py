@@ -1,14 +1,13 @@
 """The private names with which collectives are merged."""
 
+import contextlib
 from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor.parallel import loss
 from torch.nn.modules._functions import BackwardHookFunction
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import _disable_current_modes
 
 from . import DeviceMesh, collectives, rules, tensor_api, wait_tensor
 
@@ -58,9 +57,24 @@ def number_of(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def edge_of(tensor: torch.Tensor) -> tuple[Any, int]:
-    """The node that gets its gradient, and as which input. No op is shown to a dispatch mode."""
-    if tensor.grad_fn is not None:
-        return tensor.grad_fn, tensor.output_nr
-    with _disable_current_modes():
-        return get_gradient_edge(tensor).node, 0
+def collectives_so_far(group: Any) -> int:
+    """Zero for a backend that does not count them."""
+    with contextlib.suppress(RuntimeError):
+        return int(group._get_sequence_number_for_group())
+    return 0
+
+
+def before_hooks(node: Any, result: int) -> tuple[Any, int]:
+    """The edge that this one would be, if no module had a backward hook."""
+    while type(node) is BackwardHookNode:
+        node, result = node.next_functions[result]
+    return node, result
+
+
+def identity_of(tensor: torch.Tensor) -> tuple[torch.Tensor, tuple[int, int] | None]:
+    """A tensor that lives as long as this one, and what tells its views apart. A backward hook changes neither."""
+    if not tensor.requires_grad:
+        return tensor, None
+    node, result = before_hooks(tensor.grad_fn, tensor.output_nr)
+    is_leaf = node is None or hasattr(node, "variable")
+    return tensor if tensor._base is None else tensor._base, None if is_leaf else (number_of(node), result)

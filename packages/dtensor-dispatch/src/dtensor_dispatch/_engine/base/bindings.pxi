@@ -6,7 +6,7 @@ cdef object torch_names, planner, for_corrections  # _torch/, planner.py, and a 
 cdef Py_ssize_t LOCAL_SLOT, SPEC_SLOT, ELEM_SLOT, COMPLETED_SLOT
 cdef object TorchSpec, TorchMesh, TorchSize, TensorMeta, TorchParameter
 cdef object TorchShard, TorchStridedShard, TorchReplicate, TorchPartial
-cdef object explicit_redistribution, set_eval_frame, mode_at, PYTHON_DECOMPOSITION
+cdef object explicit_redistribution, set_eval_frame, mode_at, no_torch_function, PYTHON_DECOMPOSITION
 cdef dict dispatcher_attributes, redistribution_globals
 cdef const Op* wait_op
 cdef bint TO_LOCAL_MARKS_PARAMETERS, TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL, REDISTRIBUTE_BACKWARD_IS_NESTED
@@ -35,8 +35,8 @@ cdef int bind_torch(names) except -1:
     global TorchParameter, TorchShard, TorchStridedShard, TorchReplicate, TorchPartial, explicit_redistribution
     global set_eval_frame, mode_at, PYTHON_DECOMPOSITION, dispatcher_attributes, redistribution_globals, wait_op
     global TO_LOCAL_MARKS_PARAMETERS, TO_LOCAL_BACKWARD_CALLS_FROM_LOCAL, REDISTRIBUTE_BACKWARD_IS_NESTED
-    global DYNAMO_GUARDS_ON_DESCRIPTORS
-    torch_names = names
+    global DYNAMO_GUARDS_ON_DESCRIPTORS, no_torch_function
+    torch_names, no_torch_function = names, names.no_torch_function
     shim.tensor_type = <PyTypeObject*>names.torch.Tensor
     shim.dtensor_type = <PyTypeObject*>names.DTensor
     shim.async_type = <PyTypeObject*>names.AsyncCollectiveTensor

@@ -1,5 +1,18 @@
 # Writing keys. A key is a list of machine words, and its first word says which kind of plan it finds:
-# an op's serial, which is positive, or one of the negative numbers in boundary/keys.pxi.
+# an op's serial, which is positive, or one of the negative numbers below.
+
+cdef enum:
+    NO_CAST = -1
+    # The first word of a key.
+    FROM_LOCAL_KEY = -1
+    TO_LOCAL_KEY = -2
+    REDISTRIBUTE_KEY = -3
+    BACKWARD_KEY = -4
+    COMPOSITE_KEY = -5
+    COMPOSITE_BACKWARD_KEY = -6
+    HEARD_KEY = -7
+    EVEN_CUT_KEY = -8
+
 
 cdef enum Tag:  # every value in a key starts with one, so no two calls can spell the same key
     NONE, BOOL, INT, DOUBLE, COMPLEX, STRING, DEVICE, LIST, WRAPPED, PLAIN, DTENSOR, SHARD, STRIDED, REPLICATE, PARTIAL

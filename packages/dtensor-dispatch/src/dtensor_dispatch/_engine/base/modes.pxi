@@ -1,4 +1,4 @@
-# Dispatch modes. Under those that users write, the boundary is replayed, and shows them the ops that stock would.
+# Modes. Under the dispatch modes that users write, the boundary is replayed, and shows them the ops that stock would.
 
 cdef dict mode_reasons = {}  # by the name of a mode's class; never emptied, since calls borrow them
 
@@ -36,3 +36,20 @@ cdef object ask_planner(function, tuple arguments):
     cdef shim.WithoutModes hidden
     hidden.enter()
     return call_python(function, arguments)
+
+
+cdef inline bint only_sets_default_device() except -1:
+    """Of the torch function modes. That of `set_default_device` passes on all but the calls that make new tensors."""
+    cdef PyObject* mode = shim.only_function_mode()
+    return mode != NULL and type(<object>mode) is torch_names.DeviceContext and not default_device_watch.objects()
+
+
+cdef inline bint function_modes_could_tell() except -1:
+    return shim.has_torch_function_mode() and not only_sets_default_device()
+
+
+cdef inline int leave_default_device(shim.WithoutFunctionMode& guard) except -1:
+    """For ops that stock would call from Python, and so without that mode."""
+    if shim.has_torch_function_mode() and only_sets_default_device():
+        guard.enter()
+    return 0

@@ -60,13 +60,17 @@ cdef class Output:
         return torch_spec
 
     cdef inline object wrap(self, local, torch_spec, const Tensor* base=NULL, const Tensor* storage_owner=NULL):
-        check_local(local)
-        dtensor = shim.new_wrapper(
-            shim.dtensor_type, tensor_of(<PyObject*>local), Ints(self.sizes), Ints(self.strides), base, storage_owner
-        )
-        set_slot(<PyObject*>dtensor, LOCAL_SLOT, local)
-        set_slot(<PyObject*>dtensor, SPEC_SLOT, torch_spec)
-        return dtensor
+        return new_dtensor(local, torch_spec, Ints(self.sizes), Ints(self.strides), base, storage_owner)
+
+
+cdef inline object new_dtensor(
+    local, torch_spec, Ints sizes, Ints strides, const Tensor* base=NULL, const Tensor* storage_owner=NULL
+):
+    check_local(local)
+    dtensor = shim.new_wrapper(shim.dtensor_type, tensor_of(<PyObject*>local), sizes, strides, base, storage_owner)
+    set_slot(<PyObject*>dtensor, LOCAL_SLOT, local)
+    set_slot(<PyObject*>dtensor, SPEC_SLOT, torch_spec)
+    return dtensor
 
 
 cdef inline Output output_for(spec, attributes):

@@ -87,6 +87,7 @@ cdef extern from "shim/wrapper.h" namespace "shim" nogil:
     int64_t device_type(const Tensor&) except +set_python_error
     bint is_subclass(const Tensor&)
     bint is_dense(const Tensor&)
+    bint has_own_ops(const Tensor&) except +set_python_error
     int64_t version_of(const Tensor&) except +set_python_error
     size_t storage_address(const Tensor&)
     bint is_only_holder(PyObject*, Py_ssize_t) except +set_python_error
@@ -251,8 +252,12 @@ cdef extern from "shim/modules.h" namespace "shim":
     object call_generically(object, PyObject*, PyObject*)
     bint frames_are_intercepted()
     bint has_torch_function_mode()
+    PyObject* only_function_mode()
     PyObject* code_of(PyObject*)
     PyObject* captured(object, Py_ssize_t)
+
+    cdef cppclass WithoutFunctionMode:
+        void enter()
 
 
 cdef extern from "Python.h":

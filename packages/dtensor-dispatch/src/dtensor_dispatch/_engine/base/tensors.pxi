@@ -14,6 +14,22 @@ cdef inline bint is_ordinary(PyObject* local) noexcept:
     return is_plain(local) or is_async(local)
 
 
+cdef inline bint is_other_wrapper(PyObject* local) except -1:
+    """Whether it is of a class that does its ops itself, such as torchao's, and is no tracer's."""
+    if local == NULL or not PyObject_TypeCheck(<object>local, shim.tensor_type):
+        return False
+    return shim.has_own_ops(tensor_of(local)) and not isinstance(<object>local, torch_names.NOT_LOCAL_DATA)
+
+
+cdef inline bint can_be_local(PyObject* local) except -1:
+    return is_ordinary(local) or is_other_wrapper(local)
+
+
+cdef inline bint sees_functions(local) except -1:
+    """Whether its class would notice that an op is called from C++ where stock calls it from Python."""
+    return shim.class_attribute(Py_TYPE(local), "__torch_function__") != <PyObject*>no_torch_function
+
+
 cdef inline object storage_address(PyObject* local):
     """Of a tensor that `is_ordinary`."""
     return shim.storage_address(tensor_of(local if is_plain(local) else slot(local, ELEM_SLOT)))
@@ -30,7 +46,21 @@ cdef inline int check_local(local) except -1:
 
 
 cdef inline object view_of(local):
-    return shim.THPVariable_Wrap(shim.view_of(tensor_of(<PyObject*>local)))
+    cdef shim.WithoutGrad no_grad
+    if is_ordinary(<PyObject*>local):
+        return shim.THPVariable_Wrap(shim.view_of(tensor_of(<PyObject*>local)))
+    no_grad.enter()
+    view = call_python(local.view_as, (local,))
+    check_local(view)
+    return view
+
+
+cdef inline object cast_to(local, int64_t dtype):
+    cdef shim.WithoutGrad no_grad
+    if is_ordinary(<PyObject*>local):
+        return shim.THPVariable_Wrap(shim.cast(tensor_of(<PyObject*>local), dtype))
+    no_grad.enter()
+    return call_python(local.to, (shim.dtype_to_python(dtype),))
 
 
 cdef inline void set_slot(PyObject* owner, Py_ssize_t offset, value) noexcept:

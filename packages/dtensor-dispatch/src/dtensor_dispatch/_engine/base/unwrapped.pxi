@@ -46,7 +46,7 @@ cdef inline Unwrapped result_of(Output output, local, mesh, bint shares_spec=Fal
     cdef Unwrapped result = Unwrapped.__new__(Unwrapped)
     result.output, result.spec, result.local, result.mesh = output, output.spec, local, mesh
     result.shares_spec = shares_spec
-    if not is_ordinary(<PyObject*>local):
+    if not can_be_local(<PyObject*>local):
         result.refusal = ODD_LOCAL
     elif is_stale(<PyObject*>local):
         result.refusal = STALE

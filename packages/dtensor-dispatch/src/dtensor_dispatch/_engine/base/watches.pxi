@@ -40,13 +40,14 @@ cdef class Watch:
         return self.is_changed
 
 
-cdef Watch ops_watch, steps_watch, async_watch, full_tensor_watch
+cdef Watch ops_watch, steps_watch, async_watch, full_tensor_watch, default_device_watch, draws_watch
 cdef tuple boundary_watches  # by direction
 
 
 cdef int bind_watches(features) except -1:
-    global ops_watch, steps_watch, async_watch, full_tensor_watch, boundary_watches
+    global ops_watch, steps_watch, async_watch, full_tensor_watch, default_device_watch, draws_watch, boundary_watches
     ops_watch, steps_watch, async_watch = features.OPS.watch, features.STEPS.watch, features.ASYNC_TENSORS.watch
     boundary_watches = features.FROM_LOCAL.watch, features.TO_LOCAL.watch, features.REDISTRIBUTE.watch
     full_tensor_watch = features.FULL_TENSOR.watch
+    default_device_watch, draws_watch = features.DEFAULT_DEVICE.watch, features.DRAWS.watch
     return 0

@@ -118,7 +118,7 @@ cdef object unwrap_parameter(parameter, grad_placements):
         local = unwrap_recording(parameter, grad_placements)
     else:
         reason = reason_against_observers()
-        if reason is not None or not is_ordinary(slot(<PyObject*>parameter, LOCAL_SLOT)):
+        if reason is not None or not can_be_local(slot(<PyObject*>parameter, LOCAL_SLOT)):
             return count_fallback(to_local_counters, reason or ODD_LOCAL)
         local = local_of(parameter)
         to_local_counters.count(HIT)

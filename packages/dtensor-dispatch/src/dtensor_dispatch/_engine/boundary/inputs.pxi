@@ -36,7 +36,7 @@ cdef inline str identify_input(dtensor, Ref* spec, Ref* mesh):
         return UNKEYABLE
     if is_stale(slot(<PyObject*>dtensor, LOCAL_SLOT)):
         return STALE
-    return None if is_ordinary(slot(<PyObject*>dtensor, LOCAL_SLOT)) else ODD_LOCAL
+    return None if can_be_local(slot(<PyObject*>dtensor, LOCAL_SLOT)) else ODD_LOCAL
 
 
 cdef inline bint records_grad(const Tensor& tensor) noexcept:

@@ -1,18 +1,5 @@
 # The keys of boundary plans.
 
-cdef enum:
-    NO_CAST = -1
-    # The first word of a key.
-    FROM_LOCAL_KEY = -1
-    TO_LOCAL_KEY = -2
-    REDISTRIBUTE_KEY = -3
-    BACKWARD_KEY = -4
-    COMPOSITE_KEY = -5
-    COMPOSITE_BACKWARD_KEY = -6
-    HEARD_KEY = -7
-    EVEN_CUT_KEY = -8
-
-
 cdef inline bint write_placements(Key& key, placements) except -1:
     """Describe a sequence of torch's placements, or None. False if that is impossible."""
     cdef const Partial* partial
@@ -72,7 +59,7 @@ cdef inline int64_t dtype_code(dtype) noexcept:
 
 cdef inline bint write_local(Key& key, local) except -1:
     """Describe a local tensor, and where it lies. False if it is not one that we can wrap."""
-    if not is_ordinary(<PyObject*>local):
+    if not can_be_local(<PyObject*>local):
         return False
     cdef const Tensor* tensor = &tensor_of(<PyObject*>local)
     write_plain(key, tensor)

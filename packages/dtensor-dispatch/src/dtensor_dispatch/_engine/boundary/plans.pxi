@@ -28,13 +28,13 @@ cdef class BoundaryPlan(CacheEntry):
     cdef object run(self, local, mesh, bint wait):
         """Take a local tensor through the casts and the redistribution."""
         if self.cast_before != NO_CAST:
-            local = shim.THPVariable_Wrap(shim.cast(tensor_of(<PyObject*>local), self.cast_before))
+            local = cast_to(local, self.cast_before)
         if self.redistribution is not None and observed():
-            local = redistribute_under_mode(self.redistribution, local, mesh, wait)
+            local = redistribute_as_heard(self.redistribution, local, mesh, wait)
         elif self.redistribution is not None:
             local = self.redistribution.run(self.redistribution.current_plan(mesh), local, mesh, wait)
         if self.cast_after != NO_CAST:
-            local = shim.THPVariable_Wrap(shim.cast(shim.checked_tensor(local), self.cast_after))
+            local = cast_to(local, self.cast_after)
         return local
 
 

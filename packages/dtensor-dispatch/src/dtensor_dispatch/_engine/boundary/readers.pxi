@@ -34,7 +34,7 @@ cdef int join_readers(BoundaryCall call, shim.Edge& edge) except -1:
         call_python(merging.join, (call, source, edge.input_nr, way_back, call.mesh))
     else:
         readers.members.append(PyWeakref_NewRef(call, None))
-        call.readers, readers.pending_since = readers, shim.current_backward()
+        call.readers = readers
     return 0
 
 
@@ -46,12 +46,11 @@ cdef object share_to_send(BoundaryCall call, grad):
     backward = shim.current_backward()
     others, kept = waiting.get(backward) or (other_readers(call), None)
     total = None
-    if others is not None and merging is not None:
+    if others is not None and merging is not None and len(readers.by_hook) == 1:
         total = added_terms(kept, grad) if others or kept is not None else grad
     if total is None:
         return call_python(readers.pass_on, (call, grad))
     drop_gathers()
-    readers.pending_since = None
     if not others:
         waiting.pop(backward, None)
         return total
@@ -79,7 +78,8 @@ cdef object added_terms(kept, grad):
     if not is_partial_sum(term.spec):
         return None
     if kept is None:
-        return wrapped_again(<PyObject*>grad)
+        torch_spec, whole = <object>slot(<PyObject*>grad, SPEC_SLOT), tensor_of(<PyObject*>grad)
+        return new_dtensor(term.local, torch_spec, whole.sizes(), whole.strides())
     total = take_input(kept)
     if total.refusal is not None or total.spec is not term.spec or total.mesh is not term.mesh:
         return None
@@ -98,13 +98,3 @@ cdef inline bint is_partial_sum(spec) except -1:
         elif isinstance(placement, CORE_PARTIALS):
             return False
     return has_sum
-
-
-cdef inline object wrapped_again(PyObject* given):
-    local, torch_spec = <object>slot(given, LOCAL_SLOT), <object>slot(given, SPEC_SLOT)
-    dtensor = shim.new_wrapper(
-        shim.dtensor_type, tensor_of(<PyObject*>local), tensor_of(given).sizes(), tensor_of(given).strides(), NULL, NULL
-    )
-    set_slot(<PyObject*>dtensor, LOCAL_SLOT, local)
-    set_slot(<PyObject*>dtensor, SPEC_SLOT, torch_spec)
-    return dtensor

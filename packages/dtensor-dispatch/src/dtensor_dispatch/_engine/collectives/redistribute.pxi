@@ -20,9 +20,11 @@ cdef class RedistributePlan:
 
 cdef inline object take_steps(Program steps, local, bint wait):
     cdef shim.BelowAutograd below
+    cdef shim.WithoutFunctionMode plainly
     cdef vector[Tensor] values = vector[Tensor](steps.value_count)
     values[0] = tensor_of(<PyObject*>local)
     below.enter()
+    leave_default_device(plainly)
     cdef bint in_flight = steps.run(values, None, wait)
     result = shim.THPVariable_Wrap(move(values[steps.results[0]]))
     return wrap_async(result, NULL) if in_flight else result
@@ -77,6 +79,8 @@ cdef class Redistribution:
         return plan
 
     cdef object run(self, RedistributePlan plan, local, mesh, bint wait):
+        if not is_ordinary(<PyObject*>local):
+            return redistribute_as_heard(self, local, mesh, wait)
         reason = plan.fallback_reason or reason_against_local(<PyObject*>local, plan)
         if reason is not None:
             redistribute_local_counters.fall_back(reason)
@@ -89,8 +93,6 @@ cdef class Redistribution:
 cdef str reason_against_local(PyObject* local, RedistributePlan plan):
     if steps_watch.objects() or (is_async(local) and async_watch.objects()):
         return PATCHED
-    if not is_ordinary(local):
-        return ODD_LOCAL
     if not tensor_of(local).sizes().equals(Ints(plan.local_shape)):
         return ODD_SHARD
     return None

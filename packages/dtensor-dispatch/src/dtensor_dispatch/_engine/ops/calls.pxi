@@ -22,6 +22,7 @@ cdef cppclass Call:
     Few[Operand] operands  # in argument order
     Few[size_t] first_operand  # for each argument
     Few[Operand*] covered  # the operands that the last key was written for
+    bint has_subclass, sees_functions  # of any local tensor
     unsigned recent[RECENT]  # a small hash table from a DTensorSpec's address to an operand that has it
 
 
@@ -36,6 +37,7 @@ cdef inline str find_operands(Call* call, bint takes_plain=False):
     cdef size_t argument, index, most = 0
     cdef Values items
     memset(call.recent, 0, sizeof(call.recent))
+    call.has_subclass = call.sees_functions = False
     for argument in range(call.count):
         if call.arguments[argument].isList():
             most += call.arguments[argument].toListRef().size()
@@ -92,7 +94,10 @@ cdef inline str add_operand(Call* call, const Tensor* tensor, int argument, Py_s
     if not is_ordinary(slot(dtensor, LOCAL_SLOT)):
         if slot(dtensor, LOCAL_SLOT):
             check_local(<object>slot(dtensor, LOCAL_SLOT))  # torch's own path does not, and would crash
-        return ODD_LOCAL
+        if not is_other_wrapper(slot(dtensor, LOCAL_SLOT)):
+            return ODD_LOCAL
+        call.has_subclass = True
+        call.sees_functions |= sees_functions(<object>slot(dtensor, LOCAL_SLOT))
     if is_stale(slot(dtensor, LOCAL_SLOT)):
         return STALE
     operand.dtensor = dtensor

@@ -17,6 +17,8 @@ cdef int serve_lists(Signature signature, const Op& op, Call* call, Stack* stack
         reason = reason_against(plan)
         if reason is None and (plan.decomposes or plan.local_op != NULL or not plan.rewrites.empty()):
             reason = ODD_RULE
+        if reason is None and call.sees_functions and plan.redistributions:
+            reason = OWN_TORCH_FUNCTION
         if reason is not None:
             return signature.counters.fall_back(reason)
         if plan.redistributions:

@@ -8,6 +8,7 @@ cdef class OpPlan(CacheEntry):
     cdef str fallback_reason
     cdef bint decomposes, verified
     cdef tuple masks
+    cdef object offsets  # of a random op, once they are needed
     cdef list outputs  # for each result an Output or None
     cdef list redistributions  # for each operand a Redistribution or None; empty if there are none
     cdef tuple rewrite_values

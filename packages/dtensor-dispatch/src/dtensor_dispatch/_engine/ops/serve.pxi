@@ -29,8 +29,12 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
 
     cdef OpPlan plan = find_plan(signature, op, &call, -1)
     reason = reason_against(plan)
-    if reason is None and signature.is_random:
-        reason = RANDOM if call_python(torch_names.tracks_random_ops, (mesh_of_covered(&call),)) else None
+    if reason is None and call.sees_functions and (plan.redistributions or plan.local_op or not plan.rewrites.empty()):
+        reason = OWN_TORCH_FUNCTION
+    tracker = None
+    if reason is None and signature.is_random and call_python(torch_names.tracks_random_ops, (mesh_of_covered(&call),)):
+        tracker = tracker_for(plan, &call)
+        reason = RANDOM if tracker is None else None
     if reason is not None:
         return signature.counters.fall_back(reason)
     signature.counters.count(HIT)
@@ -48,7 +52,9 @@ cdef int serve_op(PyObject** kept, const Op& op, Stack* stack) except -1:
             note_copy(signature, plan, &call)
     unwrap(&call, local)
     plan.rewrite(local)
-    if signature.is_view and not shim.is_subclass(call.operands[0].local):
+    if tracker is not None:
+        call_drawing(tracker, plan, op, &local)
+    elif signature.is_view and not shim.is_subclass(call.operands[0].local):
         # A view launches no kernel, and takes less time than handing the GIL over.
         plan.callee(op).callBoxed(&local)
     else:

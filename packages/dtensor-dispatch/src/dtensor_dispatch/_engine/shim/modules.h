@@ -22,6 +22,23 @@ inline bool frames_are_intercepted() {
 
 inline bool has_torch_function_mode() { return at::impl::torch_function_mode_enabled(); }
 
+// Borrowed: the torch function mode, or null unless there is exactly one.
+inline PyObject* only_function_mode() {
+  using Modes = at::impl::PythonTorchFunctionTLS;
+  return Modes::stack_len() == 1 ? Modes::get_stack_at(0)->ptr(&Modes::get_stack_at(0)->pyinterpreter()) : nullptr;
+}
+
+// As torch takes a mode off while that runs an op. Entered after its declaration, as Cython requires.
+struct WithoutFunctionMode {
+  std::shared_ptr<c10::SafePyObject> kept;
+  void enter() { kept = at::impl::PythonTorchFunctionTLS::pop_stack(); }
+  ~WithoutFunctionMode() {
+    if (kept) {
+      at::impl::PythonTorchFunctionTLS::push_onto_stack(std::move(kept));
+    }
+  }
+};
+
 // Borrowed, or null: the code of a Python function, and what one of its cells holds.
 inline PyObject* code_of(PyObject* function) {
   return function && PyFunction_Check(function) ? PyFunction_GET_CODE(function) : nullptr;

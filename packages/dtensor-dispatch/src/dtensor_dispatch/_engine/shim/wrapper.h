@@ -45,10 +45,18 @@ inline int64_t device_type(const at::Tensor& tensor) { return static_cast<int64_
 
 inline bool is_subclass(const at::Tensor& tensor) { return tensor.key_set().has(c10::DispatchKey::Python); }
 
-// Strided, of known sizes, and with no __torch_dispatch__ of its own.
-inline bool is_dense(const at::Tensor& tensor) {
-  return tensor.defined() && !is_subclass(tensor) && !tensor.is_nested() && tensor.layout() == at::kStrided &&
+inline bool has_known_strides(const at::Tensor& tensor) {
+  return !tensor.is_nested() && tensor.layout() == at::kStrided &&
          !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+}
+
+// Without and with a __torch_dispatch__ of its own.
+inline bool is_dense(const at::Tensor& tensor) {
+  return tensor.defined() && !is_subclass(tensor) && has_known_strides(tensor);
+}
+
+inline bool has_own_ops(const at::Tensor& tensor) {
+  return tensor.defined() && is_subclass(tensor) && has_known_strides(tensor);
 }
 
 // For each tensor subclass among its arguments, even in `x.shape`, torch looks `__torch_function__` up

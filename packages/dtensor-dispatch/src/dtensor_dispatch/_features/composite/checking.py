@@ -58,6 +58,7 @@ def _backward_calls(op: _torch.Op, step: Step, derivative: Derivative) -> tuple[
         if isinstance(value, Value)
     }
     arguments = [values[value.number] if isinstance(value, Value) else value for value in step.arguments]
+    arguments = [torch.device("meta") if isinstance(value, torch.device) else value for value in arguments]
     if _torch.schema_of(op).is_mutable:  # which autograd does not allow on a leaf
         arguments[0] = arguments[0].clone()
     parameters = _torch.schema_of(op).arguments

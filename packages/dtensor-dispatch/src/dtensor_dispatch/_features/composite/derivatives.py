@@ -8,7 +8,7 @@ from torch import Tensor
 from ... import _torch
 from ..._core import Spec, bridge
 from . import formulas
-from .formulas import Step, Value
+from .formulas import Grads, Step, Value
 
 
 class Part(NamedTuple):
@@ -30,16 +30,22 @@ class CompositeCall(NamedTuple):
 class Derivative(NamedTuple):
     steps: tuple[Step, ...]  # in the order of the forward
     ops: tuple[_torch.Op, ...]  # of each step
-    edges: tuple[int, ...]  # the inputs that require grad, in the order in which stock would reach them
+    # The inputs that require grad, in the order in which stock would reach them. One that is used twice has two edges,
+    # since stock adds each term to its gradient in turn.
+    edges: tuple[int, ...]
+    uses: tuple[tuple[int, int], ...]  # for each edge, the step's first result and the operand's position
     differentiable: frozenset[int]  # the values that require grad
     saved: tuple[int, ...]
-    saved_edges: dict[int, int]  # for each saved value that requires grad, the edge that it leads to
+    freed_after: tuple[tuple[int, ...], ...]  # for each step, the saved values that no earlier one needs
+    saved_edges: dict[int, int]  # for each saved value that requires grad, an edge that it leads to
+    has_forks: bool  # a value is used twice
 
 
 def plan(call: CompositeCall) -> Derivative | None:
     """None if the call needs torch's own nodes."""
     differentiable = {number for number, needs in enumerate(call.requires_grad) if needs}
-    steps, ops, saved = [], [], []
+    steps, ops, freed_after = [], [], []
+    saved: list[int] = []
     for part in _leading_to_result(call):
         if differentiable.isdisjoint(part.operands.values()):
             continue
@@ -52,22 +58,31 @@ def plan(call: CompositeCall) -> Derivative | None:
         step = Step(formulas.FORMULAS[part.op], tuple(arguments), tuple(part.results))
         if not formulas.covers(step):
             return None
-        saved += formulas.saved_by(step, _among(step, differentiable))
+        freed_after.append(
+            tuple(one for one in formulas.saved_by(step, _among(step, differentiable)) if one not in saved)
+        )
+        saved += freed_after[-1]
         differentiable.add(step.results[0])
         steps.append(step)
         ops.append(part.op)
-    uses = [number for step in reversed(steps) for number in _operands(step) if number in differentiable]
-    # Stock adds the terms of a value that is used twice to the gradient one at a time, which rounds differently.
-    if len(set(uses)) < len(uses) or call.result in saved:
-        return None
-    edges = tuple(number for number in uses if number < len(call.requires_grad))
+    used = [
+        (value.number, (step.results[0], position))
+        for step in reversed(steps)
+        for position, value in enumerate(step.arguments)
+        if isinstance(value, Value) and value.number in differentiable
+    ]
+    of_inputs = [(number, use) for number, use in used if number < len(call.requires_grad)]
+    edges, uses = tuple(number for number, _ in of_inputs), tuple(use for _, use in of_inputs)
+    has_forks = len({number for number, _ in used}) < len(used)
     leads_to = {number: edge for edge, number in enumerate(edges)}
     for step in steps:
-        if len(sources := differentiable.intersection(_operands(step))) == 1 and sources <= leads_to.keys():
+        sources = differentiable.intersection(_operands(step))
+        if (len(sources) == 1 or has_forks) and sources <= leads_to.keys():
             leads_to[step.results[0]] = leads_to[sources.pop()]
-    if not differentiable.intersection(saved) <= leads_to.keys():
+    if call.result in saved or not differentiable.intersection(saved) <= leads_to.keys():
         return None
-    return Derivative(tuple(steps), tuple(ops), edges, frozenset(differentiable), tuple(saved), leads_to)
+    saving = tuple(saved), tuple(freed_after), leads_to
+    return Derivative(tuple(steps), tuple(ops), edges, uses, frozenset(differentiable), *saving, has_forks)
 
 
 def apply(
@@ -78,23 +93,30 @@ def apply(
     for step in derivative.steps:
         if any(_among(step, wanted)):
             wanted.add(step.results[0])
-    for step in derivative.steps[::-1]:
+    terms: dict[tuple[int, int], Tensor | None] = dict.fromkeys(derivative.uses)
+    for step, freed in zip(derivative.steps[::-1], derivative.freed_after[::-1], strict=True):
         if step.results[0] in grads and step.results[0] in wanted:
-            _pass_through(step, grads, saved, _among(step, wanted))
-    return [grads.get(edge) for edge in derivative.edges]
+            found = step.formula(step, grads.pop(step.results[0]), saved, _among(step, wanted))
+            for number in freed:
+                saved.pop(number, None)
+            _pass_on(step, found, _among(step, wanted), grads, terms)
+            del found
+    return list(terms.values())
 
 
-def _pass_through(step: Step, grads: dict[int, Tensor], saved: dict[int, Tensor], wanted: list[bool]) -> None:
-    found = step.formula(step, grads.pop(step.results[0]), saved, wanted)
-    for number in _operands(step):
-        saved.pop(number, None)
+def _pass_on(
+    step: Step, found: Grads, wanted: list[bool], grads: dict[int, Tensor], terms: dict[tuple[int, int], Tensor | None]
+) -> None:
     for position, grad in enumerate(found):
         if grad is not None and wanted[position]:
             operand = step.arguments[position]
             # The engine does these two between nodes.
             grad = formulas.summed_to(grad, operand)
             grad = grad if grad.dtype == operand.dtype else formulas.cast(grad, dtype=operand.dtype)
-            grads[operand.number] = formulas.add(grads[operand.number], grad) if operand.number in grads else grad
+            if (step.results[0], position) in terms:
+                terms[step.results[0], position] = grad
+            else:
+                grads[operand.number] = formulas.add(grads[operand.number], grad) if operand.number in grads else grad
 
 
 def traced_context(

@@ -1,5 +1,6 @@
 """For each part that a composite op may have, the ops that torch's autograd node for it runs, in the same order."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from ... import _torch
 aten: Any = torch.ops.aten
 add, cast, multiply, outer = aten.add.Tensor, aten.to.dtype, aten.mul.Tensor, aten.outer.default
 t, transpose, mm, bmm, mv = aten.t.default, aten.transpose.int, aten.mm.default, aten.bmm.default, aten.mv.default
+scale, power = aten.mul.Scalar, aten.pow.Tensor_Scalar
 
 Saved = Mapping[int, Tensor]
 Grads = Sequence[Tensor | None]
@@ -61,6 +63,37 @@ def _unsqueeze(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -
 def _squeeze(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
     operand, dim = step.arguments
     return (aten.unsqueeze.default(grad, dim) if operand.shape and operand.shape[dim] == 1 else grad,)
+
+
+def _cast(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
+    return (cast(grad, dtype=step.arguments[0].dtype),)
+
+
+def _add(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
+    return grad, grad
+
+
+def _multiply(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
+    left, right = step.arguments
+    of_right = multiply(grad, saved[left.number]) if wanted[1] else None
+    return multiply(grad, saved[right.number]) if wanted[0] else None, of_right
+
+
+def _power(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
+    base, exponent = step.arguments
+    return (multiply(grad, scale(power(saved[base.number], exponent - 1.0), exponent * 1.0)),)
+
+
+def _rsqrt(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
+    cubed = power(saved[step.results[0]], 3)
+    return (multiply(scale(grad, -0.5), cubed),)
+
+
+def _mean(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
+    shape, count = step.arguments[0].shape, math.prod([step.arguments[0].shape[dim] for dim in step.arguments[1]])
+    if _torch.MEAN_BACKWARD_DIVIDES_FIRST:
+        return (aten.expand.default(aten.div.Scalar(grad, count), shape),)
+    return (aten.div.Scalar(aten.expand.default(grad, shape), count),)
 
 
 def _mm(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
@@ -138,6 +171,14 @@ FORMULAS: dict[_torch.Op, Callable[[Step, Tensor, Saved, Sequence[bool]], Grads]
     aten.unsqueeze.default: _unsqueeze,
     aten.squeeze.dim: _squeeze,
     aten.squeeze_.dim: _squeeze,
+    aten._to_copy.default: _cast,
+    add: _add,
+    aten.add_.Tensor: _add,
+    aten.add_.Scalar: _unchanged,
+    multiply: _multiply,
+    power: _power,
+    aten.rsqrt.default: _rsqrt,
+    aten.mean.dim: _mean,
     aten.mm.default: _mm,
     aten.addmm.default: _addmm,
     aten.bmm.default: _bmm,
@@ -151,7 +192,9 @@ def saved_by(step: Step, requires_grad: Sequence[bool]) -> list[int]:
     """The values that torch's node keeps for the backward."""
     if step.formula is _layer_norm:
         return [*(value.number for value in step.arguments if isinstance(value, Value)), *step.results[1:]]
-    if step.formula not in (_mm, _addmm, _bmm, _mv, _dot):
+    if step.formula in (_power, _rsqrt):
+        return [step.arguments[0].number if step.formula is _power else step.results[0]]
+    if step.formula not in (_multiply, _mm, _addmm, _bmm, _mv, _dot):
         return []
     left, right = (1, 2) if step.formula is _addmm else (0, 1)
     return [step.arguments[one].number for one, other in ((left, right), (right, left)) if requires_grad[other]]
@@ -161,4 +204,10 @@ def covers(step: Step) -> bool:
     """Whether the formula holds for these arguments."""
     if step.formula is _addmm:
         return step.arguments[3:] == (1, 1)
+    if step.formula in (_add, _multiply):
+        return isinstance(step.arguments[1], Value) and step.arguments[2:] in ((), (1,))
+    if step.formula is _power:
+        return bool(step.arguments[1] == 2)
+    if step.formula is _mean:
+        return bool(step.arguments[1]) and step.arguments[2:] == (True, None)
     return step.formula is not _layer_norm or min(step.results) >= 0

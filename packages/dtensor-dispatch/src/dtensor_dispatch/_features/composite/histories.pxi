@@ -18,6 +18,8 @@ cdef class History:
     cdef list later_plans  # of the boundary calls that this value then went through
     cdef tuple successors  # the Histories that it hands its gradient to if they run, the last one first
     cdef PyObject* of_view  # another such: for a base, its view's, which owns this one; or null
+    cdef list siblings  # weak. If its derivative has forks, all the nodes of the call, of which any may be the last.
+    cdef object __weakref__
     # For a successor, by the id of a backward.
     cdef dict handed  # gradients by value
     cdef set finished
@@ -47,7 +49,10 @@ cdef class History:
     cdef inline bint hand_over(self, Tensor& grad, dict handed) except -1:
         """Whether another node of this call is still to run, and has taken these on."""
         cdef History other
-        for other in self.successors + (<History>self.of_view,) if self.of_view else self.successors:
+        others = self.successors + (<History>self.of_view,) if self.of_view else self.successors
+        if self.siblings is not None:
+            others = (*others, *filter(None, [sibling() for sibling in self.siblings]))
+        for other in others:
             if other.node != NULL and other.node.is_scheduled() and shim.current_backward() not in other.finished:
                 for value, given in (handed or {}).items():
                     other.accept(value, given)
@@ -138,10 +143,29 @@ cdef int put_back_in_graph(History history, int value, dtensor) except -1:
     if history.plan.edges.at(edge) == value:
         fusing.set_gradient_edge(tensor_of(<PyObject*>dtensor), history.node.next_edges()[edge])
         return 0
-    edges.resize(history.node.num_outputs())
-    edges[edge] = history.node.next_edges()[edge]
+    cdef bint has_forks = history.plan.derivative.has_forks
+    if has_forks:
+        edges = history.node.next_edges()
+    else:
+        edges.resize(history.node.num_outputs())
+        edges[edge] = history.node.next_edges()[edge]
     cdef History other = history.for_other_node(value)
     # The engine then takes it up about when it would the nodes that made the value.
     cdef shim.PendingNode node = fusing.composite_node(edges, history.node.sequence_nr() + 1, other, &other.node)
+    if has_forks:
+        join_siblings(history, other)
     node.attach(tensor_of(<PyObject*>dtensor))
+    return 0
+
+
+cdef int join_siblings(History history, History other) except -1:
+    """The way back from such a value leads through others, and needs what was saved."""
+    other.node.share_saved(history.node[0])
+    other.has_saved = True
+    other.expect_gradients()
+    if history.siblings is None:
+        history.siblings = [PyWeakref_NewRef(history, None)]
+    other.siblings = history.siblings
+    other.siblings[:] = [sibling for sibling in other.siblings if sibling() is not None]
+    other.siblings.append(PyWeakref_NewRef(other, None))
     return 0

@@ -86,6 +86,8 @@ cdef inline str write_input(Key& key, Unwrapped value):
     """All that torch may look at when it takes an op apart. Return None, or why the input does not suit a tape."""
     if value.refusal is not None:
         return value.refusal
+    if not is_ordinary(<PyObject*>value.local):
+        return OWN_OPS
     cdef const Tensor* local = &tensor_of(<PyObject*>value.local)
     cdef const Tensor* whole = local if value.dtensor is None else &tensor_of(<PyObject*>value.dtensor)
     if not (fusing.dispatches_plainly(local[0]) and fusing.dispatches_plainly(whole[0])):

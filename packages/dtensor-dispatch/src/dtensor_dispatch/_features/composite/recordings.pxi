@@ -137,7 +137,7 @@ cdef class Recording(Recorder):
         self, Signature signature, OpPlan plan, const Op& op, Call* call, vector[int]& operands, Stack& results
     ) except -1:
         cdef size_t i
-        if operands.empty() or find(operands.begin(), operands.end(), -1) != operands.end():
+        if call.has_subclass or operands.empty() or find(operands.begin(), operands.end(), -1) != operands.end():
             return False
         if not (op.operator_name().name.rfind(b"aten::", 0) == 0 and plan.record.cacheable):
             return False

@@ -1,16 +1,14 @@
 """Stand-ins for the functions that FSDP2 calls for each module or parameter in each step.
 
-Ours does the usual case with less Python, and returns `NotImplemented` for any other, before any side effect. Streams
-and collectives stay torch's.
+Ours does the usual case, mostly natively, and returns `NotImplemented` for any other, before any side effect.
 """
-
-import inspect
 
 from ..._patching.feature import Feature
 from ..._patching.fingerprint import places
 from ..._patching.patches import Patches
-from . import contexts, inputs, names, parameters, tensors
-from .stand_ins import noticing_kernels, stand_in
+from . import inputs, names
+from .extensions import RememberingInspect
+from .stand_ins import RELEASES, noticing_kernels, stand_in
 
 _COPIES, _PARAMS, _GROUPS, _STATES = (
     f"torch.distributed.fsdp._fully_shard._fsdp_{name}" for name in ("collectives", "param", "param_group", "state")
@@ -25,7 +23,7 @@ _REGISTER = "torch.library:Library.impl"
 
 def _install(patches: Patches) -> None:
     patches.wrap(_REGISTER, noticing_kernels)
-    patches.set(names.PostBackward.forward, "__signature__", inspect.signature(names.PostBackward.forward))
+    patches.set(names.parameters, "inspect", RememberingInspect())
 
 
 FEATURES = [
@@ -33,28 +31,27 @@ FEATURES = [
         "FSDP2",
         _install,
         wraps=(_REGISTER,),
-        also="`__signature__` of its autograd function, which torch works out for each call",
+        also="`inspect` in the module of its parameters, to keep the signatures of all-gather extensions",
     ),
-    stand_in("ranges", contexts.no_range, f"{_GROUPS}:record_function", *_RANGES, skips_ops=True),
+    stand_in("ranges", "no_range", f"{_GROUPS}:record_function", *_RANGES, skips_ops=True),
     stand_in(
         "disabling Dynamo",
-        contexts.disabling_dynamo,
+        "disabling_dynamo",
         f"{_DECORATORS}:DisableContext",
         *places(f"{_FRAMES}:DisableContext", "__init__ __call__"),
     ),
     stand_in(
         "finding a hook",
-        contexts.unwrapped,
+        "unwrapped_hook",
         f"{_DECORATORS}:innermost_fn",
         f"{_FRAMES}:_static_getattr",
-        only="2.16",
         is_counted=False,
     ),
     stand_in(
-        "a state's type checks", contexts.no_type_checks, f"{_STATES}:_spmd_no_typecheck", _TYPE_CHECKER, only="2.16"
+        "a state's type checks", "no_type_checks", f"{_STATES}:_spmd_no_typecheck", _TYPE_CHECKER, releases=RELEASES[1:]
     ),
     stand_in(
-        "a group's type checks", contexts.no_type_checks, f"{_GROUPS}:_spmd_no_typecheck", _TYPE_CHECKER, only="2.16"
+        "a group's type checks", "no_type_checks", f"{_GROUPS}:_spmd_no_typecheck", _TYPE_CHECKER, releases=RELEASES[1:]
     ),
     stand_in(
         "casting inputs",
@@ -71,30 +68,28 @@ FEATURES = [
         f"{_GROUP}._register_post_backward_hook",
         *places(_GROUPS, "collect_grad_tensors replace_grad_tensors RegisterPostBackwardFunction"),
         *places("torch.distributed.fsdp._common_utils", "_collect_grad_tensors _replace_grad_tensors"),
-        *places(f"{_GROUPS}:RegisterPostBackwardFunction", "apply forward"),
+        *places(f"{_GROUPS}:RegisterPostBackwardFunction", "apply forward setup_context"),
         "torch.autograd:Function.apply",
         skips_ops=True,
     ),
     stand_in(
-        "listing shards",
-        parameters.list_shards,
-        f"{_COPIES}:_get_param_all_gather_inputs",
+        "gathering",
+        "gather_group",
+        f"{_GROUPS}:foreach_all_gather",
+        *places(_COPIES, "_get_param_all_gather_inputs _get_all_gather_input_metadatas _get_device_handle"),
+        *places(_COPIES, "all_gather_copy_in_cuda all_gather_copy_in_default AllGatherResult"),
         *places(_PARAM, "all_gather_inputs _sharded_local_tensor"),
         f"{_PARAMS}:_to_dtype_if_needed",
-    ),
-    stand_in(
-        "copying shards in",
-        tensors.copy_shards_in,
-        f"{_OPS}.all_gather_copy_in._op",
-        *places(_COPIES, "all_gather_copy_in_cuda all_gather_copy_in_default"),
+        f"{_OPS}.all_gather_copy_in",
         "torch:_foreach_copy_",
         op="all_gather_copy_in",
     ),
     stand_in(
         "copying parameters out",
-        parameters.copy_out,
+        "copy_group_out",
         f"{_GROUPS}:foreach_all_gather_copy_out",
         *places(_COPIES, "split_with_sizes_copy _wait_all_gather _default_all_gather_output_fn _get_device_handle"),
+        *places(_COPIES, "_copy_all_gather_outputs _reassemble_all_gather_outputs"),
         *places(_PARAM, "init_all_gather_outputs alloc_all_gather_outputs all_gather_output_layouts"),
         *places(_PARAMS, "alloc_storage _get_all_gather_output_layout"),
         f"{_OPS}.split_with_sizes_copy",
@@ -102,33 +97,44 @@ FEATURES = [
     ),
     stand_in(
         "unsharding",
-        parameters.unshard,
+        "unshard_group",
         f"{_GROUP}._to_unsharded",
         *_SETTING,
+        f"{_GROUP}.is_unsharded",
         *places(_PARAMS, "FSDPParam.to_unsharded set_requires_grad_if_needed"),
     ),
     stand_in(
         "resharding",
-        parameters.reshard,
+        "reshard_group",
         f"{_GROUP}._to_sharded",
         *_SETTING,
+        f"{_GROUP}.is_sharded",
         *places(_PARAM, "to_sharded free_unsharded_param free_all_gather_outputs"),
         f"{_PARAMS}:free_storage",
     ),
     stand_in(
         "copying gradients in",
-        tensors.copy_gradients_in,
+        "copy_gradients_in",
         f"{_COPIES}:foreach_reduce_scatter_copy_in",
         f"{_COPIES}:chunk_cat",
         f"{_OPS}.chunk_cat",
         "torch:_chunk_cat",
         op="chunk_cat",
-        only="2.13",
+        releases=RELEASES[:2],
+    ),
+    stand_in("padding", "padded_size", f"{_COPIES}:_get_dim0_padded_size", releases=RELEASES[:3]),
+    stand_in(
+        "splitting gradients",
+        "split_gradients",
+        f"{_COPIES}:_cast_and_view_sharded_grads",
+        f"{_COPIES}:_to_dtype_if_needed",
+        releases=RELEASES[2:],
     ),
     stand_in(
         "wrapping",
-        tensors.wrap,
+        "wrap_shard",
         f"{_PARAMS}:_from_local_no_grad",
         *places("torch.distributed.tensor._api:DTensor", "__new__ __init__"),
+        skips_ops=True,
     ),
 ]

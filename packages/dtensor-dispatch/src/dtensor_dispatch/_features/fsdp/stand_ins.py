@@ -1,7 +1,6 @@
 """Putting a stand-in in front of one of torch's functions. `stand_ins.pxi` chooses between the two for each call."""
 
 import functools
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from ..._patching.feature import Feature
 from ..._patching.patches import Patches
 from . import names as fsdp
 
+RELEASES = ("2.13", "2.14", "2.15", "2.16")
 _FOREIGN_KERNEL = "someone has registered a kernel for its op"
 
 installed: dict[str, Any] = {}  # the native part of each, by the name of its feature
@@ -19,18 +19,17 @@ _of_ops: list[Feature] = []
 
 def stand_in(
     name: str,
-    ours: Callable[..., Any],
+    ours: Callable[..., Any] | str,
     place: str,
     *mirrors: str,
     skips_ops: bool = False,
     op: str = "",
-    only: str = "",
+    releases: tuple[str, ...] = RELEASES,
     is_counted: bool = True,
 ) -> Feature:
-    """With `skips_ops`, it leaves out an op or a range that a profiler or a mode would see.
+    """`ours` may be the name of a native function. With `skips_ops`, it leaves out what a profiler or a mode would see.
 
-    `op` is the `fsdp::` op whose kernel it stands for, and `only` a release, if the other does not need it. One that
-    others call too is not counted as FSDP2's work.
+    `op` is the `fsdp::` op whose kernel it stands for. One that others call too is not counted as FSDP2's work.
     """
 
     def install(patches: Patches) -> None:
@@ -40,18 +39,13 @@ def stand_in(
             patches.wrap(place, functools.partial(in_front_of, patches.native))
 
     def in_front_of(native: Any, stock: Any) -> Any:
-        installed[name] = native.StandIn(ours, stock, feature.watch, skips_ops or bool(op), is_counted)
-        call = installed[name].call
+        native.bind_fsdp(fsdp)
+        function = getattr(native, ours) if isinstance(ours, str) else ours
+        choose = installed[name] = native.StandIn(function, stock, feature.watch, skips_ops or bool(op), is_counted)
+        choose.__globals__ = globals()  # by which a fingerprint knows it for ours
+        return _traceable(stock, choose) if fsdp.MAY_BE_TRACED else choose
 
-        def choose(*args: Any, **kwargs: Any) -> Any:
-            """A Python function, which binds as a method, and which Dynamo can read."""
-            return stock(*args, **kwargs) if is_dynamo_compiling() else call(args, kwargs)
-
-        # Dynamo passes over torch's frames here, and would otherwise compile ours.
-        fsdp.skip_code(choose.__code__)
-        return _OpEntry(stock, choose) if isinstance(stock, types.BuiltinFunctionType) else choose
-
-    feature = Feature(f"FSDP2: {name}", install, (place,), mirrors, releases=(only,) if only else ("2.13", "2.16"))
+    feature = Feature(f"FSDP2: {name}", install, (place,), mirrors, releases=releases)
     _of_ops.extend([feature] * bool(op))
     return feature
 
@@ -68,18 +62,9 @@ def noticing_kernels(register: Callable[..., Any]) -> Callable[..., Any]:
     return impl
 
 
-class _OpEntry:
-    """What a packet in `torch.ops` calls. The packet hashes as this does, and is a key in torch's tables."""
+def _traceable(stock: Callable[..., Any], choose: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return stock(*args, **kwargs) if is_dynamo_compiling() else choose(*args, **kwargs)
 
-    def __init__(self, stock: Callable[..., Any], choose: Callable[..., Any]) -> None:
-        self._stock, self._choose = stock, choose
-        fsdp.skip_code(self.__call__.__code__)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._choose(*args, **kwargs)
-
-    def __hash__(self) -> int:
-        return hash(self._stock)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stock, name)
+    fsdp.skip_code(call.__code__)  # Dynamo passes over torch's frames here, and would otherwise compile ours
+    return call

@@ -38,6 +38,8 @@ cdef int serve_loss_op(Signature signature, const Op& op, Stack* stack) except -
     call.count = signature.parameters.size()
     call.arguments = stack.data() + stack.size() - call.count
     reason = PATCHED if handlers_watch.objects() else find_operands(&call, takes_plain=True)
+    if reason is None and call.has_subclass:
+        reason = HANDLED
     if reason is None and not write_handled_key(key, signature, &call):
         reason = UNKEYABLE
     if reason is not None:

@@ -7,7 +7,7 @@ from cpython.dict cimport PyDict_Size
 cdef Watch styles_watch
 cdef Composite linear_composite
 cdef dict module_globals, functional_globals
-cdef object stock_linear, no_torch_function
+cdef object stock_linear
 cdef object generic_getattribute = object.__getattribute__
 
 # torch's private attributes, of a module and then of `module_globals`. No style registers the other hooks.
@@ -22,13 +22,13 @@ cdef tuple ALL_COMMON_HOOKS = (
 
 
 def bind_styles(Watch watch not None, list known, any_callable, *classes):
-    global styles_watch, linear_composite, module_globals, functional_globals, stock_linear, no_torch_function
+    global styles_watch, linear_composite, module_globals, functional_globals, stock_linear
     global Bound, PrepareInput, PrepareOutput
     learn_roles(known)
     torch = torch_names.torch
     styles_watch, linear_composite = watch, Composite(torch.ops.aten.linear.default)
     module_globals, functional_globals = vars(torch.nn.modules.module), vars(torch.nn.functional)
-    stock_linear, no_torch_function = torch._C._nn.linear, torch._C._disabled_torch_function_impl
+    stock_linear = torch._C._nn.linear
     Bound, PrepareInput, PrepareOutput = classes
     shim.generic_call = (<PyTypeObject*>any_callable).tp_call
 
@@ -100,7 +100,7 @@ cdef inline str reason_against_layer(module, dict fields):
         or styles_watch.objects()
     ):
         return PATCHED
-    if shim.has_torch_function_mode():
+    if function_modes_could_tell():
         return FUNCTION_MODE
     if shim.is_profiling():
         return PROFILED
@@ -151,6 +151,8 @@ cdef inline object try_linear(dict parameters, value, list after):
     if plan is None:
         return None
     cdef Output output = <Output>plan.tape.outputs[plan.tape.results[0]]
+    cdef shim.WithoutFunctionMode plainly
+    leave_default_device(plainly)
     return replay_composite(plan, lookup.inputs, plan.view is not None and not replaces_result(after, output))
 
 

@@ -1,4 +1,4 @@
-# A redistribution under a dispatch mode, which must be shown stock's own ops (see listener.py).
+# A redistribution under a dispatch mode, or of a tensor subclass. Both must be shown stock's own ops (see listener.py).
 
 @cython.final
 cdef class HeardRedistribution(CacheEntry):
@@ -6,7 +6,7 @@ cdef class HeardRedistribution(CacheEntry):
     cdef tuple conditions
 
 
-cdef object redistribute_under_mode(Redistribution redistribution, local, mesh, bint wait):
+cdef object redistribute_as_heard(Redistribution redistribution, local, mesh, bint wait):
     cdef Key key
     cdef shim.WithoutGrad no_grad
     cdef HeardRedistribution known
@@ -18,7 +18,14 @@ cdef object redistribute_under_mode(Redistribution redistribution, local, mesh, 
     for index in range(shim.mode_count()):
         key.push_back(hash(type(mode_at(index)).__qualname__))
     arguments = redistribution.record, mesh, local, not wait
-    if write_local(key, local) and not steps_watch.objects():
+    if steps_watch.objects() or not can_be_local(<PyObject*>local):
+        reason = PATCHED if steps_watch.objects() else ODD_LOCAL
+    elif not is_ordinary(<PyObject*>local) and sees_functions(local):
+        reason = OWN_TORCH_FUNCTION
+    else:
+        reason = reason_observed() if observed() else NOT_RECORDED
+        write_plain(key, &tensor_of(<PyObject*>local))
+        write_pair(key, shim.device_type(tensor_of(<PyObject*>local)), hash(type(local).__qualname__))
         known, conditions = <HeardRedistribution>plans.get(key), planning_conditions(mesh)
         if known is None or known.conditions != conditions:
             redistribute_local_counters.count(MISS)
@@ -32,5 +39,5 @@ cdef object redistribute_under_mode(Redistribution redistribution, local, mesh, 
             values.push_back(tensor_of(<PyObject*>local))
             known.program.run(values)
             return shim.THPVariable_Wrap(values[known.program.results[0]])
-    redistribute_local_counters.fall_back(reason_observed())
+    redistribute_local_counters.fall_back(reason)
     return call_python(planner.redistribute_on_stock, arguments)
