@@ -213,7 +213,7 @@ def stress(session: nox.Session) -> None:
 
 @nox.session(python=TORCHTITAN_PYTHON)
 def torchtitan(session: nox.Session) -> None:
-    """Hold torchtitan's own training step to stock's bits, on four gloo ranks."""
+    """Hold torchtitan's own training step, and torchao's, to stock's bits and memory on gloo ranks."""
     install(session, "pytest>=8", "-r", "requirements/torchtitan.txt", torch=TORCHTITAN_TORCH)
     session.run("pytest", "-m", "slow", "tests/trainers", *session.posargs)
 

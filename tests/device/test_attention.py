@@ -2,9 +2,10 @@
 
 import functools
 
+import pytest
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dtensor_dispatch
@@ -49,4 +50,20 @@ def test_dropout_draws_stocks_numbers_and_leaves_stocks_state(device, mesh, atte
             results.append(attend(device, mesh, 2, 16, 16, dropout_p=0.25))
         return results, device.module.get_rng_state(), torch.get_rng_state()
 
-    device.assert_as_stock(run, may_fall_back=["random"])
+    device.assert_as_stock(run)
+
+
+@on_device
+def test_random_ops_of_uneven_and_partial_tensors_and_one_that_raises(device, mesh):
+    def run():
+        results = []
+        for shape, placement in [((5, 3), Shard(0)), ((3, 7), Shard(1)), ((1, 6), Shard(0)), ((4, 4), Partial())]:
+            x = put(device.randn(*shape, dtype=torch.bfloat16), mesh, placement)
+            results += [torch.randn_like(x), torch.native_dropout(x, 0.25, True), device.module.get_rng_state()]
+        x = put(device.randn(4, 4), mesh, Shard(1))
+        with pytest.raises(RuntimeError):
+            x.bernoulli_(2.0)
+        return results, x.uniform_(), x.normal_(), device.module.get_rng_state()
+
+    device.assert_as_stock(run, may_fall_back=["planning raises"])
+    assert not dtensor_dispatch.stats().fallbacks.keys() - {("aten.bernoulli_.float", "torch's planning raises")}

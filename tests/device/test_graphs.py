@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch._inductor.config
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
 
 import aot_glue
@@ -18,17 +19,30 @@ from .test_training import make_mlp
 
 
 @pytest.mark.parametrize("plans", ["warm", "made during capture"])
+@pytest.mark.parametrize("sharding", ["tensor parallel", "FSDP2"])
 @on_device
-def test_a_training_step_in_a_captured_graph(device, mesh, plans):
+def test_a_training_step_in_a_captured_graph(device, mesh, sharding, plans):
+    """The second is what torchtitan runs by default: mixed precision, clipping and a fused optimizer."""
+
+    def make_model():
+        if sharding == "tensor parallel":
+            return make_mlp(device, mesh)[:3]
+        model = make_mlp(device)
+        for module in (model[0], model[2], model):
+            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        return model
+
     def train():
         torch.manual_seed(0)
-        model, x = make_mlp(device, mesh)[:3], device.randn(4, 8)
-        optimizer = torch.optim.AdamW(model.parameters(), capturable=True)
+        model, x = make_model(), device.randn(4, 8)
+        optimizer = torch.optim.AdamW(model.parameters(), capturable=True, fused=sharding == "FSDP2")
 
         def step():
             optimizer.zero_grad()
-            loss = model(x).square().sum()
+            loss = model(x).float().sin().sum()
             loss.backward()
+            if sharding == "FSDP2":
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             return loss.detach()
 

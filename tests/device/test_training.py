@@ -1,5 +1,6 @@
 """Composite ops, layers and whole training steps."""
 
+import contextlib
 import functools
 
 import pytest
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from llama import Llama, sequence_parallel, tensor_parallel
 from support.devices import on_device
 from support.dtensors import put
+from support.subclasses import Scaled
 
 
 def make_mlp(device, mesh=None):
@@ -50,6 +52,19 @@ def test_composite_ops(device, mesh, autocast):
     device.assert_as_stock(run)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@on_device
+def test_a_large_rms_norm_beside_a_residual(device, mesh, dtype):
+    def run():
+        x = put(device.randn(8, 1024, 32, dtype=dtype), mesh, Shard(1)).requires_grad_()
+        scale = put(device.randn(32, dtype=dtype), mesh, Replicate()).requires_grad_()
+        hidden = x * 2
+        total = (F.rms_norm(hidden, (32,), scale) * 2 + hidden * 3).to_local().sum()
+        return torch.autograd.grad(total, (x, scale))[1]
+
+    device.assert_as_stock(run)
+
+
 @pytest.mark.parametrize(("shard", "autocast"), [(tensor_parallel, True), (sequence_parallel, False)])
 @on_device
 def test_a_llama_under_the_parallel_styles(device, mesh, shard, autocast):
@@ -71,7 +86,7 @@ def test_checkpointing(device, mesh, kind):
     device.assert_as_stock(lambda: step(model, call, device.randn(4, 8).requires_grad_()), under_its_modes)
 
 
-@pytest.mark.parametrize("variant", ["mixed precision", "tensor parallel", "offload"])
+@pytest.mark.parametrize("variant", ["mixed precision", "tensor parallel", "offload", "columns", "extension", "device"])
 @on_device
 def test_fsdp(device, mesh, variant):
     ways = min(2, mesh.size()) if variant == "tensor parallel" else 1
@@ -80,12 +95,17 @@ def test_fsdp(device, mesh, variant):
     options = {
         "mixed precision": {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)},
         "offload": {"offload_policy": CPUOffloadPolicy(pin_memory=device.is_real)},
+        "columns": {"shard_placement_fn": lambda parameter: Shard(parameter.dim() - 1)},
     }
+    if variant == "extension":
+        model[0].weight = nn.Parameter(Scaled(model[0].weight.detach()))
     for module in (model[0], model[2], model):
         fully_shard(module, mesh=square["dp"], **options.get(variant, {}))
 
     def run():
-        result, gradients = step(model, model, device.randn(4, 8))
+        x = device.randn(4, 8)
+        with torch.device(device.type) if variant == "device" else contextlib.nullcontext():
+            result, gradients = step(model, model, x)
         return result, [gradient * 2 for gradient in gradients]
 
     log = device.assert_as_stock(run)

@@ -1,6 +1,7 @@
 """The ways that real models are compiled: in place, under FSDP2, and with an optimizer."""
 
 import copy
+import functools
 import gc
 import sys
 import weakref
@@ -16,6 +17,7 @@ import aot_glue
 from support.compiled import frames_of, needs_torch, paths, run_on, same_as_stock, warm
 from support.dtensors import GRID, put
 from support.ranks import on_ranks
+from support.training import import_benchmark
 
 
 class Block(nn.Module):
@@ -71,6 +73,38 @@ def test_blocks_under_fsdp_are_entered_directly_and_train_as_on_stock(mesh):
     _, expected = train(nn.Module.compile, lambda call: call())
     model, trained = train(aot_glue.compile_in_place, lambda call: run_on("direct", call))
     assert trained == expected and set(paths(model[0])) == {"specialised"} and set(paths(model[1])) == {"direct"}
+
+
+@pytest.mark.parametrize("shards_first", [False, True])
+@on_ranks(2)
+def test_so_are_those_of_transformers_whose_class_under_fsdp_has_another_forward(mesh, shards_first):
+    def train(compile_in_place, run):
+        torch._dynamo.reset()
+        model = llama.plain()
+        for block in (layers := model.model.layers[:2]):
+            steps = functools.partial(compile_in_place, backend="aot_eager"), functools.partial(fully_shard, mesh=mesh)
+            for step in steps[:: -1 if shards_first else 1]:
+                step(block)
+        model.model.layers = layers
+        training = llama.Training(fully_shard(model, mesh=mesh))
+        return layers, [float(run(training) if step > 1 else training()) for step in range(4)]
+
+    llama = import_benchmark("transformers_llama")
+    _, expected = train(nn.Module.compile, lambda call: call())
+    layers, losses = train(aot_glue.compile_in_place, lambda call: run_on("direct", call))
+    assert losses == expected and all(set(paths(block)) == {"direct"} for block in layers)
+
+
+@on_ranks(1)
+def test_explain_blames_hooks_only_if_they_are_not_fsdps(mesh):
+    model = nn.Sequential(Block(), Block())
+    for block in model:
+        aot_glue.compile_in_place(block, backend="aot_eager")
+    fully_shard(list(model), mesh=mesh), fully_shard(model, mesh=mesh)
+    warm(lambda: model(GRID))
+    assert all("FSDP2 shards the module in a list" in one.reason for one in aot_glue.explain(model[0]))
+    model[0].register_forward_hook(lambda *_: None)
+    assert {one.reason for one in aot_glue.explain(model[0])} == {"the module has hooks, which Dynamo must see"}
 
 
 @on_ranks(1)

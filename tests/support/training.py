@@ -6,6 +6,7 @@ import sys
 import torch
 
 import dtensor_dispatch
+from support import simulated
 from support.dtensors import collectives, on_stock
 from support.programs import ROOT
 
@@ -38,3 +39,21 @@ def assert_trains_as_stock(start, fewest_hits=500):
     torch.testing.assert_close(shards, stock_shards, rtol=0, atol=0)
     assert stats.hits >= fewest_hits, stats
     assert stats.hits >= 0.98 * (stats.hits + stats.misses + sum(stats.fallbacks.values())), stats
+
+
+def assert_needs_no_more_memory(start):
+    """Nor may a warm step fall back. Gloo's threads free buffers when they like, so the least peak counts."""
+
+    def peak():
+        training = start()
+        for _ in range(COLD_STEPS):
+            training()
+        dtensor_dispatch.reset_stats()
+        return min(peak_of(training) for _ in range(4))
+
+    peak_of = simulated.peak_on_the_host()
+    dtensor_dispatch.enable(strict=True)
+    with on_stock():
+        stock = peak()
+    ours = peak()
+    assert 0 < ours <= stock and not dtensor_dispatch.stats().fallbacks, (ours, stock, dtensor_dispatch.stats())

@@ -43,6 +43,7 @@ NATIVE_TIERS = {
     "local_map": {"collectives", "boundary", "mesh_reads", "styles"},
     "loss_parallel": {"collectives", "ops"},
     "fsdp": set(),
+    "wrappers": {"collectives", "mesh_reads"},
 }
 FOLDERS = {path.parent.name: path.parent for path in PACKAGES["dtensor_dispatch"].rglob("*.pxi")}
 

@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from support.ranks import on_ranks
-from support.training import assert_trains_as_stock, import_benchmark
+from support.training import assert_needs_no_more_memory, assert_trains_as_stock, import_benchmark
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="no torchtitan")]
 
@@ -23,3 +23,4 @@ def test_it_trains_as_on_stock(mesh, setup):
     titan = import_benchmark("titan")
     # Its activations are plain tensors, so a step has few hits.
     assert_trains_as_stock(lambda: titan.Training(titan.Setup(**setup), logs=True), fewest_hits=50)
+    assert_needs_no_more_memory(lambda: titan.Training(titan.Setup(**setup), logs=True))

@@ -18,6 +18,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.overrides import BaseTorchFunctionMode
 from torch.profiler import ExecutionTraceObserver, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -30,21 +31,21 @@ from dtensor_dispatch._patching.fingerprint import stored_at
 from support.dtensors import RELEASE, assert_as_stock, on_stock
 from support.fsdp import Box, Model, batch, make_model, step, train
 from support.ranks import on_ranks
+from support.subclasses import Scaled
 
 STAND_INS = {one.name.removeprefix("FSDP2: "): one for one in feature.FEATURES if one.replaces}
 # Those written for another release also run on this one, if torch's code for them is the same.
 IN_THIS_RELEASE = {name for name, one in STAND_INS.items() if not one.changed(one.replaces + one.mirrors)}
-USUAL = IN_THIS_RELEASE - {"a state's type checks", "a group's type checks"}  # which depend on what is installed
 HALF = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
 
 @contextlib.contextmanager
-def served(expected=USUAL, note=None, never=()):
+def served(expected=IN_THIS_RELEASE, note=None, never=()):
     for stand_in in installed.values():
         stand_in.served = 0
     yield
     names = {name for name, stand_in in installed.items() if stand_in.served}
-    assert names >= USUAL & set(expected) and not names & set(never), (note, names)
+    assert names >= IN_THIS_RELEASE & set(expected) and not names & set(never), (note, names)
 
 
 def is_on():
@@ -90,6 +91,20 @@ def move_storage(model, index):
     return step(model)
 
 
+def under_a_default_device(model, index):
+    x = batch()
+    with torch.device("meta"), served(["gathering", "unsharding"] if is_on() else []):
+        loss = model(x).sum()
+    loss.backward()
+    return loss.detach(), x.grad
+
+
+def extend(model):
+    """With two inputs of different dtypes, so that the group is gathered as bytes."""
+    for block in model.blocks:
+        block.up.weight = torch.nn.Parameter(Scaled(block.up.weight.detach()))
+
+
 def tie(model):
     for block in model.blocks:
         block.twin = copy.deepcopy(block.up)
@@ -115,26 +130,30 @@ def check_training(cases):
     dtensor_dispatch.enable(strict=True)
     for name, (mesh, options, each_step, aside) in cases.items():
         run = functools.partial(train_anew, mesh, options, *filter(None, [each_step]))
-        with served(USUAL - set(aside), name):
+        with served(IN_THIS_RELEASE - set(aside), name):
             assert_as_stock(run, times=1, note=name)
 
 
 @on_ranks(2)
 def test_training_is_as_on_stock(mesh):
     cases = {
-        "mixed precision": (mesh, {"mp_policy": HALF, "call": with_keywords}, None, ["listing shards"]),
-        "accumulation": (mesh, {"mp_policy": HALF}, accumulate("set_requires_gradient_sync"), ["listing shards"]),
+        "mixed precision": (mesh, {"mp_policy": HALF, "call": with_keywords}, None, []),
+        "accumulation": (mesh, {"mp_policy": HALF}, accumulate("set_requires_gradient_sync"), []),
         "kept after backward": (mesh, {}, accumulate("set_reshard_after_backward"), []),
         "kept after forward": (mesh, {"reshard_after_forward": False}, None, []),
         "frozen": (mesh, {"before": lambda model: model.blocks[0].down.requires_grad_(False)}, freeze_for_a_step, []),
         "tied": (mesh, {"before": tie}, None, []),
         "by columns": (mesh, {"shard_placement_fn": by_columns}, None, []),
-        "offloaded": (mesh, {"offload_policy": CPUOffloadPolicy(pin_memory=False)}, None, ["listing shards"]),
+        "offloaded": (mesh, {"offload_policy": CPUOffloadPolicy(pin_memory=False)}, None, []),
         "checkpointed": (mesh, {"call": functools.partial(checkpoint, use_reentrant=False)}, None, []),
         "keywords": (mesh, {"call": with_keywords}, None, []),
-        "nested": (mesh, {"mp_policy": HALF, "call": lambda block, x: block(x, Box(x * 2))}, None, ["listing shards"]),
+        "nested": (mesh, {"mp_policy": HALF, "call": lambda block, x: block(x, Box(x * 2))}, None, []),
         "inference": (mesh, {}, infer_between, []),
         "prefetched": (mesh, {}, prefetch, []),
+        "by columns, in half precision": (mesh, {"shard_placement_fn": by_columns, "mp_policy": HALF}, None, []),
+        "half gradients": (mesh, {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)}, None, []),
+        "a default device": (mesh, {}, under_a_default_device, []),
+        "extended": (mesh, {"before": extend}, None, ["wrapping"]),
         "moved storage": (mesh, {}, move_storage, []),
     }
     check_training(cases)
@@ -220,7 +239,7 @@ def test_observers_see_what_they_saw(mesh, tmp_path):
 
     def run(observe):
         model = make_model(mesh, mp_policy=HALF)
-        with served(USUAL - {"listing shards"} if is_on() else []):
+        with served(IN_THIS_RELEASE if is_on() else []):
             step(model), step(model)
         return observe(model)
 
@@ -250,13 +269,11 @@ def counted(owner, name):
 @on_ranks(2)
 def test_switching_and_other_peoples_patches(mesh):
     stock, early = attributes(), make_model(mesh)
-    table = {torch.ops.fsdp.all_gather_copy_in: "found"}
     step(early)
 
     dtensor_dispatch.enable(strict=True)
     assert {name for name, value in attributes().items() if value is not stock[name]} == IN_THIS_RELEASE
-    assert len(USUAL) >= (9 if RELEASE in [(2, 13), (2, 16)] else 1)
-    assert table[torch.ops.fsdp.all_gather_copy_in] == "found"
+    assert len(IN_THIS_RELEASE) >= (13 if RELEASE >= (2, 13) else 1)
     late = make_model(mesh)
     for model in (early, late):
         model.zero_grad()
@@ -275,6 +292,8 @@ def test_switching_and_other_peoples_patches(mesh):
         (torch, "_foreach_copy_"),
         *[(torch, "_chunk_cat")] * ("copying gradients in" in IN_THIS_RELEASE),
         (torch.ops.fsdp, "split_with_sizes_copy"),
+        (torch.ops.fsdp, "all_gather_copy_in"),
+        (fsdp.copies, "_get_param_all_gather_inputs"),
     ]:
         with on_stock(), counted(owner, name) as expected:
             step(late)
@@ -338,5 +357,6 @@ def test_a_type_checker_is_paused_only_if_it_is_checking(line, monkeypatch, is_c
     monkeypatch.setitem(sys.modules, "spmd_types", checker)
     monkeypatch.setattr(dist, "_spmd_types_available", True)
     before = installed["a state's type checks"].served
-    step(model)
+    with BaseTorchFunctionMode() if is_checking else contextlib.nullcontext():  # which is what the checker is
+        step(model)
     assert pause.called == is_checking == (installed["a state's type checks"].served == before)

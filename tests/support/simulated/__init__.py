@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import shlex
 import subprocess
 import types
@@ -34,6 +35,22 @@ def build():
             done = subprocess.run(command, capture_output=True, text=True)
             assert done.returncode == 0, f"{shlex.join(command)}\n{done.stderr}"
             return cache.publish(key, folder / "device.so")
+
+
+def peak_on_the_host():
+    """Count the CPU's tensors from now on. Return a function that gives the most bytes that a call held at once."""
+    library = ctypes.CDLL(str(build()))
+    library.memory_allocated.restype = library.max_memory_allocated.restype = ctypes.c_int64
+    library.count_host_memory()
+
+    def peak_of(call):
+        gc.collect()
+        library.reset_peak_memory_stats()
+        before = library.memory_allocated()
+        call()
+        return library.max_memory_allocated() - before
+
+    return peak_of
 
 
 def install(path):

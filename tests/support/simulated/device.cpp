@@ -48,10 +48,12 @@ struct CountingAllocator final : c10::Allocator {
     int64_t size;
   };
 
+  c10::Device device = the_device;
+
   c10::DataPtr allocate(size_t size) override {
     auto* block = new Block{c10::alloc_cpu(size), static_cast<int64_t>(size)};
     count_bytes(block->size);
-    return {block->data, block, release, the_device};
+    return {block->data, block, release, device};
   }
 
   static void release(void* context) {
@@ -231,6 +233,13 @@ int64_t memory_allocated() { return state.allocated; }
 int64_t max_memory_allocated() { return state.peak; }
 
 void reset_peak_memory_stats() { state.peak = state.allocated; }
+
+// In place of the device's, for a test that does not use that.
+void count_host_memory() {
+  auto* on_host = new CountingAllocator;
+  on_host->device = c10::kCPU;
+  c10::SetAllocator(c10::kCPU, on_host, /*priority=*/100);
+}
 
 uint64_t* random_state() { return state.random; }
 }

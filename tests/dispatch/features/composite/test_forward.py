@@ -23,7 +23,6 @@ from support.composite import (
     column_parallel,
     each,
     replicated,
-    rms_norm,
     warm,
     with_gradients,
 )
@@ -43,7 +42,7 @@ from support.fused import (
 from support.ranks import on_ranks
 
 
-@each(PRODUCTS + LAYER_NORMS)
+@each(PRODUCTS + LAYER_NORMS + RMS_NORMS)
 def test_a_call_is_one_hit_and_one_node_with_stocks_gradients(line, op, shapes):
     inputs = replicated(line, shapes)
     assert_same_as_stock(lambda: with_gradients(op, inputs))
@@ -53,7 +52,8 @@ def test_a_call_is_one_hit_and_one_node_with_stocks_gradients(line, op, shapes):
     assert node_names(result) == [NODE]
     dtensor_dispatch.reset_stats()
     torch.autograd.grad(op(*inputs), inputs, grad)
-    assert hits() == {f"aten.{op.__name__}.default": 1, "composite backward": 1}
+    of_the_engine = {"aten.add.Tensor": 1} if op is rms_norm else {}  # which adds the input's two terms
+    assert hits() == {f"aten.{op.__name__}.default": 1, "composite backward": 1, **of_the_engine}
 
 
 @each(PRODUCTS + LAYER_NORMS + RMS_NORMS)
@@ -157,7 +157,6 @@ def test_the_plans_keep_no_mesh_alive(fake_world):
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
-        (lambda x, w: rms_norm(x), "only torch knows"),
         (lambda x, w: F.linear(w, w), "twice"),
         (lambda x, w: F.linear(x.to(torch.complex64), w.to(torch.complex64)), "only torch knows"),
     ],

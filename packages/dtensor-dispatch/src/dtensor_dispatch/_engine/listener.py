@@ -51,7 +51,7 @@ class Listener(_torch.TorchDispatchMode):
         # The other modes may answer as they like, and what stock does next may then hold only under those.
         self._is_unrepeatable |= not (
             all(type(one) in self._kinds and (one not in self._numbers or _may_return_input(op)) for one in results)
-            and (op is not _torch.wrap_async or isinstance(result, _torch.AsyncCollectiveTensor))
+            and (op is not _torch.wrap_async or type(result) is not torch.Tensor)
             and op is not aten.as_strided.default  # which would hold this input's offset
         )
         if not self._is_unrepeatable:

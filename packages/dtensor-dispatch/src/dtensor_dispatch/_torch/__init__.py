@@ -80,6 +80,7 @@ wait_tensor: Op = collectives.wait_tensor.default
 wrap_async: Op = collectives._wrap_tensor_autograd.default
 mode_at: Any = torch._C._get_dispatch_stack_at
 NOT_LOCAL_DATA = (FakeTensor, FunctionalTensor, LocalTensor, DTensor)  # torch's Python treats these differently
+device_constructors = torch.utils._device._device_constructors
 no_torch_function = torch._C._disabled_torch_function_impl
 MODES_THAT_TORCH_ASKS = (DebugMode, LocalTensorMode)  # its Python does more, or something else, under these
 unscale_gradients: Op = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default

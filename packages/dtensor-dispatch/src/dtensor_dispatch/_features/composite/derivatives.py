@@ -1,5 +1,6 @@
 """A derivative: what the autograd nodes of a composite op's parts would do between them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,9 @@ from ... import _torch
 from ..._core import Spec, bridge
 from . import formulas
 from .formulas import Grads, Step, Value
+
+# The first term of an input's gradient waits for the second, where stock may add it to an earlier one and free it.
+MOST_HELD_ELEMENTS = 2**17
 
 
 class Part(NamedTuple):
@@ -74,6 +78,8 @@ def plan(call: CompositeCall) -> Derivative | None:
     of_inputs = [(number, use) for number, use in used if number < len(call.requires_grad)]
     edges, uses = tuple(number for number, _ in of_inputs), tuple(use for _, use in of_inputs)
     has_forks = len({number for number, _ in used}) < len(used)
+    if any(edges.count(number) > 1 and math.prod(call.specs[number].shape) > MOST_HELD_ELEMENTS for number in edges):
+        return None
     leads_to = {number: edge for edge, number in enumerate(edges)}
     for step in steps:
         sources = differentiable.intersection(_operands(step))

@@ -66,7 +66,7 @@ def _squeeze(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> 
 
 
 def _cast(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:
-    return (cast(grad, dtype=step.arguments[0].dtype),)
+    return (aten.to.dtype_layout(grad, dtype=step.arguments[0].dtype, layout=grad.layout, device=grad.device),)
 
 
 def _add(step: Step, grad: Tensor, saved: Saved, wanted: Sequence[bool]) -> Grads:

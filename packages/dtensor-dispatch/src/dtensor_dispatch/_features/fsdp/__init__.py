@@ -84,6 +84,7 @@ FEATURES = [
         "torch:_foreach_copy_",
         op="all_gather_copy_in",
     ),
+    stand_in("allocating", "allocate_buffer", f"{_COPIES}:DefaultAllocMixin.allocate", "torch:empty", skips_ops=True),
     stand_in(
         "copying parameters out",
         "copy_group_out",
@@ -121,6 +122,9 @@ FEATURES = [
         "torch:_chunk_cat",
         op="chunk_cat",
         releases=RELEASES[:2],
+    ),
+    stand_in(
+        "taking gradients", "local_gradient", f"{_PARAM}._get_grad_inner_tensor", skips_ops=True, releases=RELEASES[1:]
     ),
     stand_in("padding", "padded_size", f"{_COPIES}:_get_dim0_padded_size", releases=RELEASES[:3]),
     stand_in(

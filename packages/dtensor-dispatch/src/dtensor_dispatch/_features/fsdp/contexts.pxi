@@ -21,6 +21,9 @@ def no_type_checks():
     """Removable once torch stops defining a new context manager for each call."""
     if (<dict?>fsdp.DISTRIBUTED).get("_spmd_types_available") is False:
         return no_context
+    # The checker is a torch function mode, which torch takes off while it runs a backward.
+    if not shim.has_torch_function_mode() and shim.current_backward() < 0:
+        return no_context
     is_checking = getattr((<dict?>fsdp.MODULES).get("spmd_types"), "is_type_checking", None)
     return NotImplemented if is_checking is None or is_checking() else no_context
 

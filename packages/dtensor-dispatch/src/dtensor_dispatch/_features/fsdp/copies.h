@@ -4,22 +4,47 @@
 #include <ATen/ops/_chunk_cat_ops.h>
 #include <ATen/ops/_foreach_copy_ops.h>
 #include <ATen/ops/cat_ops.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/split_with_sizes_copy_ops.h>
+#include <c10/util/strides.h>
+#include <torch/csrc/Device.h>
 
 #include "shim/wrapper.h"
 
 namespace shim {
 
+// A contiguous view for one kernel to use. Autograd does not know of it, and where it can, nor does the dispatcher.
+inline at::Tensor passing_view(const at::Tensor& base, at::IntArrayRef sizes, int64_t start) {
+  if (!base.is_cpu() && !base.is_cuda()) {  // other backends may keep more in a tensor
+    at::AutoDispatchBelowADInplaceOrView below;
+    return base.as_strided(sizes, c10::contiguous_strides(sizes), base.storage_offset() + start);
+  }
+  auto view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(base.storage()),
+                                                       base.key_set(), base.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  view.unsafeGetTensorImpl()->set_storage_offset(base.storage_offset() + start);
+  const size_t end = (view.storage_offset() + view.numel()) * view.itemsize();
+  TORCH_CHECK(end <= view.storage().nbytes(), "a buffer of FSDP2's is smaller than its tensor");
+  return view;
+}
+
 // Returns this rank's part of `gathered`. A shard of another dtype is cast on the way, which saves torch's extra copy.
 inline at::Tensor copy_shards_in(const at::Tensor& gathered, const std::vector<at::Tensor>& shards, int64_t rank) {
   DropGil unlocked;
-  at::DimVector sizes;
+  int64_t total = 0, start = 0;
   for (const at::Tensor& shard : shards) {
-    sizes.push_back(shard.numel());
+    total += shard.numel();
   }
-  const int64_t total = c10::sum_integers(sizes);
   at::Tensor own = gathered.narrow(0, rank * total, total);
-  at::_ops::_foreach_copy_::call(own.split_with_sizes(sizes), shards, /*non_blocking=*/false);
+  TORCH_CHECK(own.dim() == 1 && own.is_contiguous(), "the buffer of an all-gather must be flat");
+  std::vector<at::Tensor> parts;
+  for (const at::Tensor& shard : shards) {
+    parts.push_back(passing_view(own, {shard.numel()}, std::exchange(start, start + shard.numel())));
+    if (!own.is_inference()) {
+      parts.back().unsafeGetTensorImpl()->set_version_counter(own.unsafeGetTensorImpl()->version_counter());
+    }
+  }
+  at::_ops::_foreach_copy_::call(parts, shards, /*non_blocking=*/false);
   return own;
 }
 
@@ -42,8 +67,9 @@ inline void copy_gathered_out(const at::Tensor& gathered, const std::vector<Gath
   at::DimVector sizes;
   for (const auto& [whole, slabs] : targets) {
     const at::Tensor& flat = by_rank.emplace_back(slabs == 1 ? whole : whole.new_empty(whole.sizes()));
-    rows.push_back((flat.dtype() == gathered.dtype() ? flat : flat.view(at::kByte)).view({ranks, -1}));
-    sizes.push_back(rows.back().size(1));
+    const at::Tensor as_sent = flat.dtype() == gathered.dtype() ? flat : flat.view(at::kByte);
+    sizes.push_back(as_sent.numel() / ranks);
+    rows.push_back(passing_view(as_sent, {ranks, sizes.back()}, 0));
   }
   at::_ops::split_with_sizes_copy_out::call(gathered.view({ranks, -1}), c10::fromIntArrayRefSlow(sizes), 1, rows);
   for (size_t i = 0; i < targets.size(); ++i) {
@@ -58,6 +84,12 @@ inline void copy_gradients_in(const at::Tensor& buffer, const std::vector<at::Te
   DropGil unlocked;
   at::Tensor rows = buffer.view({ranks, -1});
   at::_ops::_chunk_cat_out::call(gradients, 0, ranks, rows);
+}
+
+inline at::Tensor new_buffer(int64_t length, int64_t dtype, PyObject* device) {
+  const at::Device place = reinterpret_cast<THPDevice*>(device)->device;
+  DropGil unlocked;
+  return at::empty({length}, at::device(place).dtype(static_cast<at::ScalarType>(dtype)));
 }
 
 inline at::Tensor strided_part(const at::Tensor& flat, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t start) {

@@ -110,3 +110,12 @@ cdef bint add_targets(vector[sharding.GatherTarget]& targets, parameter) except 
         target.whole, target.slabs = tensor_of(<PyObject*>output), count
         targets.push_back(target)
     return True
+
+
+def allocate_buffer(allocator, size, *, dtype, device):
+    """For gathers and reductions alike. The device is in use, since it holds the parameters."""
+    if type(size) is not tuple or len(size) != 1 or type(size[0]) is not int:
+        return NotImplemented
+    if not shim.THPDtype_Check(dtype) or type(device) is not torch_names.torch.device:
+        return NotImplemented
+    return shim.THPVariable_Wrap(sharding.new_buffer(size[0], shim.dtype_from_python(dtype), device))

@@ -3,6 +3,20 @@
 cimport sharding
 
 
+def local_gradient(parameter, grad):
+    """Under spmd_types, torch wraps a gradient only to see if it must be redistributed, which few must."""
+    cdef Py_ssize_t dim
+    if not is_plain(<PyObject*>grad) or tensor_of(<PyObject*>grad).requires_grad():
+        return NotImplemented
+    if not (parameter.is_spmd_types and parameter.is_dtensor):
+        return NotImplemented if parameter.is_spmd_types or parameter.is_dtensor else grad
+    has, wanted = parameter._spmd_grad_placements, parameter._unsharded_dtensor_spec.placements
+    exempt = parameter._dp_dim_indices if parameter.mesh_info.is_spmd_mesh else ()
+    if len(has) != len(wanted) or any([dim not in exempt and has[dim] != wanted[dim] for dim in range(len(has))]):
+        return NotImplemented
+    return grad
+
+
 def copy_gradients_in(unsharded_grads, reduce_scatter_input, world_size):
     """Removable once `fsdp::chunk_cat` no longer comes back to Python."""
     if grad_mode() or not (is_plain(<PyObject*>reduce_scatter_input) and are_plain(unsharded_grads)):

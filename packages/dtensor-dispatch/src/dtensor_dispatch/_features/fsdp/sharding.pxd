@@ -19,5 +19,6 @@ cdef extern from "_features/fsdp/copies.h" namespace "shim":
     Tensor copy_shards_in(const Tensor&, const vector[Tensor]&, int64_t) except +set_python_error
     void copy_gathered_out(const Tensor&, const vector[GatherTarget]&, int64_t) except +set_python_error
     void copy_gradients_in(const Tensor&, const vector[Tensor]&, int64_t) except +set_python_error
+    Tensor new_buffer(int64_t, int64_t, object) except +set_python_error
     Tensor strided_part(const Tensor&, Ints, Ints, int64_t) except +set_python_error
     void resize_memory(const Tensor&, bint) except +set_python_error
