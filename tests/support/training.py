@@ -18,6 +18,13 @@ def import_benchmark(name):
     return importlib.import_module(name)
 
 
+def plain_parts(tensor):
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return tensor
+    parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return [plain_parts(part) for part in parts if isinstance(part, torch.Tensor)]
+
+
 def assert_trains_as_stock(start, fewest_hits=500):
     """`start()` gives a training with a `model`. Calling that takes a step and returns the loss."""
 
@@ -28,7 +35,7 @@ def assert_trains_as_stock(start, fewest_hits=500):
             dtensor_dispatch.reset_stats()
             losses += [float(training()) for _ in range(WARM_STEPS)]
         stats = dtensor_dispatch.stats()
-        shards = {name: getattr(p, "_local_tensor", p).detach() for name, p in training.model.named_parameters()}
+        shards = {name: plain_parts(parameter.detach()) for name, parameter in training.model.named_parameters()}
         return losses, shards, [collective[:3] for collective in issued], stats
 
     dtensor_dispatch.enable(strict=True)

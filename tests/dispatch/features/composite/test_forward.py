@@ -23,6 +23,7 @@ from support.composite import (
     column_parallel,
     each,
     replicated,
+    rms_norm,
     warm,
     with_gradients,
 )

@@ -11,7 +11,7 @@ from ..._core import Spec, bridge
 from . import formulas
 from .formulas import Grads, Step, Value
 
-# The first term of an input's gradient waits for the second, where stock may add it to an earlier one and free it.
+# One term of a gradient waits for the other, where stock may free it. Above this size, that matters more than time.
 MOST_HELD_ELEMENTS = 2**17
 
 
@@ -78,7 +78,7 @@ def plan(call: CompositeCall) -> Derivative | None:
     of_inputs = [(number, use) for number, use in used if number < len(call.requires_grad)]
     edges, uses = tuple(number for number, _ in of_inputs), tuple(use for _, use in of_inputs)
     has_forks = len({number for number, _ in used}) < len(used)
-    if any(edges.count(number) > 1 and math.prod(call.specs[number].shape) > MOST_HELD_ELEMENTS for number in edges):
+    if has_forks and math.prod(call.specs[call.result].shape) > MOST_HELD_ELEMENTS:
         return None
     leads_to = {number: edge for edge, number in enumerate(edges)}
     for step in steps:
