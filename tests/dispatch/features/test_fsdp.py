@@ -36,6 +36,7 @@ from support.subclasses import Scaled
 STAND_INS = {one.name.removeprefix("FSDP2: "): one for one in feature.FEATURES if one.replaces}
 # Those written for another release also run on this one, if torch's code for them is the same.
 IN_THIS_RELEASE = {name for name, one in STAND_INS.items() if not one.changed(one.replaces + one.mirrors)}
+BEHIND_A_SHORTCUT = {"disabling Dynamo", "finding a hook"} if sys.version_info[:2] != (3, 11) else set()
 HALF = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
 
@@ -45,7 +46,7 @@ def served(expected=IN_THIS_RELEASE, note=None, never=()):
         stand_in.served = 0
     yield
     names = {name for name, stand_in in installed.items() if stand_in.served}
-    assert names >= IN_THIS_RELEASE & set(expected) and not names & set(never), (note, names)
+    assert names >= IN_THIS_RELEASE & set(expected) - BEHIND_A_SHORTCUT and not names & set(never), (note, names)
 
 
 def is_on():
@@ -280,10 +281,12 @@ def test_switching_and_other_peoples_patches(mesh):
         with served():
             step(model), step(model)
 
+    late.zero_grad()
     parameter = late.blocks[0]._get_fsdp_state()._fsdp_param_group.fsdp_params[0]
     for owner, name in [
         (fsdp.parameters, "alloc_storage"),
         (fsdp.parameters, "free_storage"),
+        (fsdp.parameters, "_from_local_no_grad"),
         (fsdp.Parameter, "to_unsharded"),
         (parameter, "to_sharded"),
         (parameter, "alloc_all_gather_outputs"),
@@ -296,18 +299,18 @@ def test_switching_and_other_peoples_patches(mesh):
         (fsdp.copies, "_get_param_all_gather_inputs"),
     ]:
         with on_stock(), counted(owner, name) as expected:
-            step(late)
+            step(late), late.zero_grad()
         with counted(owner, name) as calls, served(["ranges"]):
-            step(late)
+            step(late), late.zero_grad()
         assert calls == expected != [], name
 
-    with counted(fsdp.parameters, "_from_local_no_grad") as calls:  # in front of ours
+    with counted(fsdp.Parameter, "to_sharded_dtensor") as calls:  # in front of ours
         dtensor_dispatch.disable()
         late.zero_grad()
         with served([], never=STAND_INS):
             step(late)
         assert calls
-    fsdp.parameters._from_local_no_grad = stock["wrapping"]
+    fsdp.Parameter.to_sharded_dtensor = stock["wrapping"]
     assert attributes() == stock
 
     with (

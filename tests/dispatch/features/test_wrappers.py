@@ -1,4 +1,4 @@
-"""The shortcuts around functional collectives, and under a default device."""
+"""The shortcuts around functional collectives, hooks and steps, and under a default device."""
 
 import contextlib
 import sys
@@ -8,19 +8,21 @@ import torch
 import torch.distributed._functional_collectives as funcol
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.overrides import BaseTorchFunctionMode
+from torch.profiler import profile, record_function
 
 import dtensor_dispatch
 from dtensor_dispatch._features.wrappers import shortcuts
-from support.dtensors import assert_as_stock, replayed
+from support import fsdp
+from support.dtensors import RELEASE, assert_as_stock, replayed
 from support.merging import Gated
 from support.ranks import on_ranks
 
 
 @contextlib.contextmanager
 def answered(name, expected=True):
-    before = shortcuts[name].answered
+    before = sum(one.answered for one in shortcuts[name])
     yield
-    assert (shortcuts[name].answered > before) == expected
+    assert (sum(one.answered for one in shortcuts[name]) > before) == expected
 
 
 @pytest.mark.skipif(sys.version_info[:2] == (3, 11), reason="this Python goes past a function's entry point")
@@ -57,3 +59,22 @@ def test_layers_keep_their_plans_under_a_default_device_and_under_no_other_mode(
     with BaseTorchFunctionMode():
         run()
     assert any("function mode" in reason for _, reason in dtensor_dispatch.stats().taken_apart)
+
+
+def test_an_optimizers_range_is_left_out_only_while_nobody_listens(line):
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    with answered("an optimizer's ranges"):
+        optimizer.step()
+    with answered("an optimizer's ranges", False), record_function("the user's own"):
+        pass
+    with profile() as profiler, answered("an optimizer's ranges", False):
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profiler.events()]
+
+
+@pytest.mark.skipif(RELEASE < (2, 13), reason="another decorator is on its hooks")
+def test_fsdps_hooks_are_called_directly(line):
+    model = fsdp.make_model(line)
+    with answered("FSDP2's hooks"):
+        fsdp.step(model)
+    assert all(parameter.grad is not None for parameter in model.parameters())

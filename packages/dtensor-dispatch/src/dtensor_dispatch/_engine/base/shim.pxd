@@ -66,6 +66,7 @@ cdef extern from "shim/modes.h" namespace "shim" nogil:
     bint traced()
     int64_t excluded_keys()
     bint is_profiling()
+    bint has_profiler_callbacks "at::hasCallbacks"()
     PyObject*& current_recorder()
 
     cdef cppclass WithoutModes:

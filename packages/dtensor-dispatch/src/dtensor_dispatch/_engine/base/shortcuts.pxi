@@ -5,6 +5,7 @@ cdef extern from "shim/shortcuts.h" namespace "shim":
     void set_python_error()
 
     cdef cppclass ReadCall:
+        PyObject* function
         PyObject** arguments
         size_t flagged_count
         PyObject* keywords
@@ -21,6 +22,7 @@ cdef extern from "shim/shortcuts.h" namespace "shim":
 
 cdef extern from "Python.h":
     Py_ssize_t PyVectorcall_NARGS(size_t)
+    object PyObject_Vectorcall(PyObject*, PyObject**, size_t, PyObject*)
 
 
 # The argument is None if there was none. Whatever an answer is not sure of, it leaves to `call.on_stock()`.

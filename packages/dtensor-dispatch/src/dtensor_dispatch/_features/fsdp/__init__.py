@@ -136,8 +136,9 @@ FEATURES = [
     ),
     stand_in(
         "wrapping",
-        "wrap_shard",
-        f"{_PARAMS}:_from_local_no_grad",
+        "wrap_gradient",
+        f"{_PARAM}.to_sharded_dtensor",
+        *places(_PARAMS, "_from_local_no_grad _get_dtensor_spec_with_dtype"),
         *places("torch.distributed.tensor._api:DTensor", "__new__ __init__"),
         skips_ops=True,
     ),

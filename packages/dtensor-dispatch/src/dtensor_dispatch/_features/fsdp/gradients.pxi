@@ -54,10 +54,18 @@ def split_gradients(reduced, parameters, lengths, *rest):
     return parts
 
 
-def wrap_shard(local_tensor, sharding_spec):
+def wrap_gradient(parameter, tensor):
     """Removable once making a DTensor takes no Python."""
-    meta = sharding_spec.tensor_meta if type(sharding_spec) is TorchSpec else None
-    if meta is None or not is_plain(<PyObject*>local_tensor) or tensor_of(<PyObject*>local_tensor).requires_grad():
+    if not is_plain(<PyObject*>tensor) or type(parameter) is not FsdpParameter:
         return NotImplemented
-    cdef vector[int64_t] sizes = meta.shape, strides = meta.stride
-    return new_dtensor(local_tensor, sharding_spec, Ints(sizes), Ints(strides))
+    cdef const Tensor* local = &tensor_of(<PyObject*>tensor)
+    cdef vector[int64_t] strides, sizes = parameter.sharded_size
+    if local.requires_grad() or not local.sizes().equals(Ints(sizes)):
+        return NotImplemented
+    torch_spec, dtype = parameter._sharding_spec, shim.dtype_to_python(<int64_t>local.scalar_type())
+    torch_spec = getattr(parameter, "_sharding_spec_by_dtype", {}).get(dtype, torch_spec)
+    meta = torch_spec.tensor_meta if type(torch_spec) is TorchSpec else None
+    if meta is None or meta.dtype is not dtype:
+        return NotImplemented
+    sizes, strides = meta.shape, meta.stride
+    return new_dtensor(tensor, torch_spec, Ints(sizes), Ints(strides))

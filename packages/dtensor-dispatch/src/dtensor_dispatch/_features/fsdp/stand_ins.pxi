@@ -7,10 +7,6 @@ cdef extern from "Python.h":
     object PyMethod_New(object, object)
 
 
-cdef extern from "ATen/record_function.h":
-    bint has_profiler_callbacks "at::hasCallbacks"()
-
-
 cdef object fsdp  # names.py
 cdef object FsdpParameter, SHARDED, UNSHARDED
 
@@ -47,7 +43,7 @@ cdef class StandIn:
         return PyObject_Call(self.stock, args, kwargs)
 
     cdef inline bint could_be_noticed(self) except -1:
-        if self.skips_ops and (observed() or has_profiler_callbacks()):
+        if self.skips_ops and (observed() or shim.has_profiler_callbacks()):
             return True
         if shim.frames_are_intercepted() and torch_names.eval_frame_callback() is not None:
             return True

@@ -2,11 +2,17 @@
 
 from cpython.object cimport PyObject_Call
 
+cdef tuple OWN_RANGES = ("Optimizer.step#", "Optimizer.zero_grad#", "FSDP::")
+
 
 def wrapper_shortcut(function, Watch watch not None):
     name = function.__code__.co_name
     if name == "__torch_function__":
         return new_shortcut(pass_call_on, function, watch)
+    if name == "wrapper":
+        return new_shortcut(call_hook_directly, function, watch)
+    if name == "__enter__":
+        return new_shortcut(enter_no_range, function, watch)
     return new_shortcut(answer_group_name if name == "_group_or_group_name" else wrap_result_async, function, watch)
 
 
@@ -50,3 +56,24 @@ cdef object pass_call_on(Shortcut shortcut, subject, argument, ReadCall& call):
         return call.on_stock()
     shortcut.answered += 1
     return PyObject_Call(function, args, kwargs) if kwargs else function(*<tuple>args)
+
+
+cdef object call_hook_directly(Shortcut shortcut, subject, argument, ReadCall& call):
+    """FSDP2 would turn Dynamo off around it, and a shortcut is only asked while that is off."""
+    cdef PyObject* hook = shim.captured(<object>call.function, 0)
+    if hook == NULL or not shim.switched_on or observed() or shortcut.watch.objects():
+        return call.on_stock()
+    shortcut.answered += 1
+    return PyObject_Vectorcall(hook, call.arguments, call.flagged_count, call.keywords)
+
+
+cdef object enter_no_range(Shortcut shortcut, subject, argument, ReadCall& call):
+    """Only for torch's own ranges, which are entered once each, and while nobody listens."""
+    if not is_positional(shortcut, call, 1, 1) or observed() or shim.has_profiler_callbacks():
+        return call.on_stock()
+    context = <object>call.arguments[0]
+    if type(context.name) is not str or not context.name.startswith(OWN_RANGES) or function_modes_could_tell():
+        return call.on_stock()
+    shortcut.answered += 1
+    context.run_callbacks_on_exit = False
+    return context
