@@ -1,16 +1,18 @@
 """Fused attention, whose results' shapes and strides differ by kernel, and the device's random numbers."""
 
+import contextlib
 import functools
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard, _random
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dtensor_dispatch
 from support.devices import on_device
-from support.dtensors import describe, put
+from support.dtensors import declined, describe, put
 
 
 def attend(device, mesh, batch, queries, keys, **options):
@@ -67,3 +69,25 @@ def test_random_ops_of_uneven_and_partial_tensors_and_one_that_raises(device, me
 
     device.assert_as_stock(run, may_fall_back=["planning raises"])
     assert not dtensor_dispatch.stats().fallbacks.keys() - {("aten.bernoulli_.float", "torch's planning raises")}
+
+
+@on_device
+def test_a_random_op_that_draws_on_the_host_leaves_stocks_state_there(device, mesh):
+    def run():
+        x = put(device.randn(4, 4), mesh, Shard(0))
+        with contextlib.suppress(RuntimeError):  # newer versions of torch refuse it
+            torch.rand_like(x, device="cpu")
+        return torch.rand_like(x), torch.get_rng_state()
+
+    device.assert_as_stock(run, may_fall_back=["random"])
+    assert dtensor_dispatch.stats().fallbacks
+
+
+@on_device
+def test_a_patch_of_the_tracker_is_called(device, mesh):
+    x, tracker = put(device.randn(4, 4), mesh, Shard(0)), _random.OffsetBasedRNGTracker
+    for _ in range(3):
+        torch.rand_like(x)
+    with mock.patch.object(tracker, "_calc_shard_linear_idx", return_value=0) as patch, declined("random"):
+        torch.rand_like(x)
+    assert patch.called

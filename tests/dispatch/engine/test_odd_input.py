@@ -149,7 +149,7 @@ def test_a_sparse_local_tensor(line):
     x = put(GRID, line, Shard(0))
     x.sum(1)
     x._local_tensor = x._local_tensor.to_sparse()
-    with declined("not dense"):
+    with declined("sparse"):
         assert_as_stock(lambda: x.redistribute(line, [Shard(0)]).placements)
 
 

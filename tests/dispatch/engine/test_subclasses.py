@@ -81,3 +81,30 @@ def test_fake_tensors_stay_on_torchs_path_with_advice_for_the_user(line):
         DTensor.from_local(fake, line, [Shard(0)]) + 1
     dtensor_dispatch.report(rank=None, file=(text := io.StringIO()))
     assert __file__.rpartition("/")[2] in text.getvalue() and "needs no change" in text.getvalue()
+
+
+class Fickle(Logged):
+    """Only some of its instances give results of this class."""
+
+    keeps_class = True
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        keeps = getattr(args[0], "keeps_class", True)
+        if not (keeps or op.is_view):
+            return op(args[0].inner, *args[1:], **(kwargs or {}))
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        result.keeps_class = keeps
+        return result
+
+
+@on_ranks(2)
+def test_a_gather_waits_whatever_class_its_result_has(mesh):
+    def run():
+        locals_ = Fickle(torch.ones(2, 3)), Fickle(torch.ones(2, 3))
+        locals_[1].keeps_class = False
+        return [type(DTensor.from_local(local, mesh, [Shard(0)]).full_tensor()).__name__ for local in locals_]
+
+    dtensor_dispatch.enable(strict=True)
+    assert_as_stock(run)
+    assert run()[1] == "Tensor"

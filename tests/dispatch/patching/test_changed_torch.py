@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed._functional_collectives as funcol
 import torch.nn.functional as F
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -28,6 +29,7 @@ from support.edits import edited, python_function_at
 from support.programs import python, run_code
 
 FAST_PATHS = [one for one in all_features() if not hasattr(one, "kind")]
+NEEDS_RELEASE = {"reads of placements": (2, 12), "FSDP2's hooks": (2, 13)}
 sizes = itertools.count(64, 64)
 
 
@@ -105,6 +107,10 @@ def use_every_feature(square, line):
         pending = x.redistribute(line, [Replicate()], async_op=True).to_local()
         (pending * 2 + x.full_tensor() + x.softmax(0).to_local() + layer(GRID).sum()).sum().backward()
         mapped(x)
+        with torch.device("cpu"):
+            layer(GRID)
+        for name, argument in [("_group_or_group_name", line.get_group()), ("_maybe_wrap_tensor", GRID)]:
+            list(map(getattr(funcol, name, id), [argument]))  # from C, since Python 3.11 would go past a shortcut
         with loss_parallel():
             F.cross_entropy(put(GRID, line, Shard(1)), torch.zeros(4, dtype=torch.long))
         for read in reads:
@@ -144,8 +150,10 @@ def test_an_edit_runs_where_the_feature_would_go_past_it(feature, use_every_feat
     stock, ours, off = usual_calls
     functions = set(map(python_function_at, named_by(feature))) - {None}
     skipped = [function for function in functions if stock[function.__code__] > ours[function.__code__]]
-    if feature.name in off or (feature.name == "reads of placements" and RELEASE == (2, 11)):
+    if feature.name in off or not functions or NEEDS_RELEASE.get(feature.name, RELEASE) > RELEASE:
         pytest.skip("it was written for another release, or this torch has its functions in C++")
+    if feature.name == "random ops":
+        pytest.skip("the CPU has no tracker, so tests/device has this test")
     usual = [ours[function.__code__] for function in skipped]
     with contextlib.ExitStack() as stack:
         for context in (*(edited(function, tmp_path) for function in skipped), on()):

@@ -86,6 +86,7 @@ cdef extern from "shim/wrapper.h" namespace "shim" nogil:
     Tensor checked_tensor(object) except +set_python_error
     PyObject* object_of(const Tensor&)
     int64_t device_type(const Tensor&) except +set_python_error
+    bint is_on(const Tensor&, const IValue&) except +set_python_error
     bint is_subclass(const Tensor&)
     bint is_dense(const Tensor&)
     bint has_own_ops(const Tensor&) except +set_python_error

@@ -38,6 +38,9 @@ cdef object redistribute_as_heard(Redistribution redistribution, local, mesh, bi
             no_grad.enter()
             values.push_back(tensor_of(<PyObject*>local))
             known.program.run(values)
-            return shim.THPVariable_Wrap(values[known.program.results[0]])
+            result = shim.THPVariable_Wrap(values[known.program.results[0]])
+            # A subclass may give an async tensor this time, where it gave one of its own when stock was heard.
+            must_wait = wait and is_async(<PyObject*>result) and not is_ordinary(<PyObject*>local)
+            return wait_for(result) if must_wait else result
     redistribute_local_counters.fall_back(reason)
     return call_python(planner.redistribute_on_stock, arguments)

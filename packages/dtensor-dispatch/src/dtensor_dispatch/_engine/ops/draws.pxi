@@ -3,8 +3,12 @@
 cdef object tracker_for(OpPlan plan, Call* call):
     """None if the op must go to torch. Otherwise the plan has its offsets."""
     cdef Operand* first = &call.operands[0]
+    cdef size_t i
     if draws_watch.objects() or plan.decomposes or first.argument != 0 or first.dtensor == NULL:
         return None
+    for i in range(call.count):  # torch puts the state of any other device's generator back afterwards
+        if call.arguments[i].isDevice() and not shim.is_on(first.local, call.arguments[i]):
+            return None
     local, torch_spec = <object>slot(first.dtensor, LOCAL_SLOT), <object>slot(first.dtensor, SPEC_SLOT)
     tracker = None if call.has_subclass else call_python(planner.draws.tracker_for, (local,))
     if tracker is not None and plan.offsets is None:

@@ -43,6 +43,12 @@ inline PyObject* object_of(const at::Tensor& tensor) {
 
 inline int64_t device_type(const at::Tensor& tensor) { return static_cast<int64_t>(tensor.device().type()); }
 
+// A device with no index is the current one.
+inline bool is_on(const at::Tensor& tensor, const c10::IValue& device) {
+  const c10::Device named = device.toDevice();
+  return named.has_index() ? named == tensor.device() : named.type() == tensor.device().type();
+}
+
 inline bool is_subclass(const at::Tensor& tensor) { return tensor.key_set().has(c10::DispatchKey::Python); }
 
 inline bool has_known_strides(const at::Tensor& tensor) {
