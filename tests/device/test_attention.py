@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dtensor_dispatch
 from support.devices import on_device
-from support.dtensors import declined, describe, put
+from support.dtensors import RELEASE, declined, describe, put
 
 
 def attend(device, mesh, batch, queries, keys, **options):
@@ -57,9 +57,11 @@ def test_dropout_draws_stocks_numbers_and_leaves_stocks_state(device, mesh, atte
 
 @on_device
 def test_random_ops_of_uneven_and_partial_tensors_and_one_that_raises(device, mesh):
+    summed = Partial() if RELEASE >= (2, 13) else Replicate()  # before, torch refuses its dropout
+
     def run():
         results = []
-        for shape, placement in [((5, 3), Shard(0)), ((3, 7), Shard(1)), ((1, 6), Shard(0)), ((4, 4), Partial())]:
+        for shape, placement in [((5, 3), Shard(0)), ((3, 7), Shard(1)), ((1, 6), Shard(0)), ((4, 4), summed)]:
             x = put(device.randn(*shape, dtype=torch.bfloat16), mesh, placement)
             results += [torch.randn_like(x), torch.native_dropout(x, 0.25, True), device.module.get_rng_state()]
         x = put(device.randn(4, 4), mesh, Shard(1))

@@ -23,7 +23,9 @@ class Training:
 
         torch.manual_seed(0)
         torch.set_default_device("cpu" if variant == "default device" else None)
-        self.model, column, row = nn.Sequential(Gated(width=64), Gated(width=64)), ColwiseParallel, RowwiseParallel
+        has_bias = (sharding, variant) == ("FSDP2", "float8")  # so that it is gathered as bytes: gloo has no float8
+        self.model = nn.Sequential(Gated(has_bias, width=64), Gated(has_bias, width=64))
+        column, row = ColwiseParallel, RowwiseParallel
         if variant == "float8":
             config = float8.Float8LinearConfig(emulate=True, enable_fsdp_float8_all_gather=sharding == "FSDP2")
             float8.convert_to_float8_training(self.model, config=config)

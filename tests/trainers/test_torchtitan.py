@@ -21,6 +21,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec(
 def test_it_trains_as_on_stock(mesh, setup):
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(mesh.size()))
     titan = import_benchmark("titan")
-    # Its activations are plain tensors, so a step has few hits.
-    assert_trains_as_stock(lambda: titan.Training(titan.Setup(**setup), logs=True), fewest_hits=50)
+    # Its activations are plain tensors, and FSDP2's stand-ins count apart, so a step has few hits.
+    assert_trains_as_stock(lambda: titan.Training(titan.Setup(**setup), logs=True), fewest_hits=20)
     assert_needs_no_more_memory(lambda: titan.Training(titan.Setup(**setup), logs=True))

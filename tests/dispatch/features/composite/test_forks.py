@@ -45,7 +45,7 @@ def test_rms_norm_beside_a_residual_has_stocks_bits_in_every_layout(mesh, dtype)
 @on_ranks(2)
 def test_a_bias_that_is_added_separately(mesh):
     dtensor_dispatch.enable(strict=True, verify=True)
-    for placements in [(R, Shard(0), Shard(0)), (Shard(2), Shard(1), R), (Shard(0), R, R)]:
+    for placements in [(R, Shard(0), Shard(0)), (Shard(2), Shard(1), R), (Shard(1), R, R)]:
         shapes = (4, 2, 6), (4, 6), (4,)
         inputs = [random(mesh, shape, placement) for shape, placement in zip(shapes, placements, strict=True)]
 
