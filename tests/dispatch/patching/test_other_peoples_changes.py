@@ -238,7 +238,7 @@ def test_a_local_tensors_torch_function_sees_what_it_sees_on_stock(line):
     with on_stock():
         seen()
         expected = seen()
-    with declined("a local tensor is a subclass"):
+    with declined("a subclass without ops of its own"):
         assert [seen(), seen()][1] == expected and expected[0]
 
 
@@ -248,7 +248,7 @@ def test_a_local_wrapper_subclass(line):
         local = (x * 2).t().to_local()
         return local.a, local.b
 
-    with declined("a local tensor is a subclass"):
+    with replayed(misses=None):
         assert_as_stock(run)
 
 
